@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from lcm.cost import Estimate
 from lcm.devices import DeviceSpec
@@ -28,6 +28,20 @@ _Z90 = 1.645
 _MAD_TO_SIGMA = 1.4826
 _UNKNOWN_SPREAD = 0.25
 """For fewer than three samples. One model's timings on a CPU were seen to differ by this much."""
+
+
+NO_OP = -1
+
+
+class Kernel(NamedTuple):
+    """A kernel, copy or fill, as the profiler saw it on the device."""
+
+    op: int
+    """The id of the node that launched it, or NO_OP."""
+    name: str
+    time_ms: float
+    busy_ms: float
+    """`time_ms`, less what an earlier kernel on another stream covers. These add up to an op's time."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,15 @@ class Measurement:
     flags: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """What a reader of the numbers should know, in plain words."""
+    kernels: tuple[Kernel, ...] = ()
+    """Those of one run, in the order in which they started."""
+    host_python_ns: float | None = None
+    """With `host_launch_us`, the probes of the machine that issued the ops: see `lcm.devices.Host`."""
+    host_launch_us: float | None = None
+    least_memory_bytes: int | None = None
+    """The smallest cap on the allocator under which the step still ran."""
+    context_bytes: int | None = None
+    """What the process held on the device outside the allocator."""
 
     @property
     def time_ms(self) -> Estimate | None:
@@ -224,19 +247,45 @@ def program_from_json(text: str) -> Op | Graph:
 
 
 def outcome_to_json(outcome: Measurement | Failure) -> str:
-    return to_json(_values(outcome))
+    values = _values(outcome)
+    if kernels := values.pop("kernels", None):
+        values["kernels"] = _kernel_columns(kernels)
+    return to_json(values)
 
 
 def outcome_from_json(text: str) -> Measurement | Failure:
     values = _tuples(json.loads(text))
     if "cause" in values:
         return Failure(**values)
+    if "kernels" in values:
+        values["kernels"] = _kernels(**values["kernels"])
     measurement = Measurement(**values)
     for name, value in values.items():
         numbers = value if isinstance(value, tuple) else (value,)
         if name.endswith(("_ms", "_bytes")) and not all(0 <= (number or 0) < math.inf for number in numbers):
             raise ValueError(f"its {name} is negative or not finite")
     return measurement
+
+
+def _kernel_columns(kernels: Sequence[Kernel]) -> dict[str, list[Any]]:
+    """A step runs a few dozen kernels thousands of times, so each name is written once."""
+    numbers: dict[str, int] = {}
+    return {
+        "ops": [kernel.op for kernel in kernels],
+        "name_ids": [numbers.setdefault(kernel.name, len(numbers)) for kernel in kernels],
+        "times_ns": [round(kernel.time_ms * 1e6) for kernel in kernels],
+        "covered_ns": [round((kernel.time_ms - kernel.busy_ms) * 1e6) for kernel in kernels],
+        "names": list(numbers),
+    }
+
+
+def _kernels(
+    ops: list[int], name_ids: list[int], times_ns: list[int], covered_ns: list[int], names: list[str]
+) -> tuple[Kernel, ...]:
+    return tuple(
+        Kernel(int(op), str(names[name]), time / 1e6, (time - covered) / 1e6)
+        for op, name, time, covered in zip(ops, name_ids, times_ns, covered_ns, strict=True)
+    )
 
 
 def spec_to_json(device: DeviceSpec) -> str:
