@@ -256,7 +256,8 @@ def outcome_to_json(outcome: Measurement | Failure) -> str:
 def outcome_from_json(text: str) -> Measurement | Failure:
     values = _tuples(json.loads(text))
     if "cause" in values:
-        return Failure(**values)
+        return Failure(**_known(Failure, values))
+    values = _known(Measurement, values)
     if "kernels" in values:
         values["kernels"] = _kernels(**values["kernels"])
     measurement = Measurement(**values)
@@ -264,6 +265,8 @@ def outcome_from_json(text: str) -> Measurement | Failure:
         numbers = value if isinstance(value, tuple) else (value,)
         if name.endswith(("_ms", "_bytes")) and not all(0 <= (number or 0) < math.inf for number in numbers):
             raise ValueError(f"its {name} is negative or not finite")
+    if not all(0 <= kernel.busy_ms <= kernel.time_ms < math.inf for kernel in measurement.kernels):
+        raise ValueError("a kernel's time is negative or not finite")
     return measurement
 
 
@@ -304,6 +307,11 @@ def _step(text: str) -> Step:
 
 def _values(record: Any) -> dict[str, Any]:
     return {item.name: getattr(record, item.name) for item in fields(record)}
+
+
+def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    """A later release may add a field without raising the format's version."""
+    return {item.name: values[item.name] for item in fields(kind) if item.name in values}
 
 
 def _tuples(values: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from lcm.files import PathLike, cache_dir, check_version
 from lcm.graph import Step
 from lcm.profiling.record import Method, Record, device_key, settings_key, versions_key
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added fields to an outcome, such as its kernels, which a reader of version 1 takes for damage."""
 APPLICATION_ID = int.from_bytes(b"lcms")
 FAILURES_EXPIRE_S = 24 * 3600
 
@@ -183,10 +184,8 @@ class Store:
                 connection.row_factory = sqlite3.Row
                 connection.execute(f"PRAGMA cache_size = {-4 * _TRANSACTION_BYTES // 2**10}")  # In KiB.
                 connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                if writing and not self._has_table(connection):
-                    connection.execute(_CREATE)
-                    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                    connection.execute(f"PRAGMA user_version = {VERSION}")
+                if writing:
+                    self._bring_up_to_date(connection)
                 yield connection
                 connection.execute("COMMIT")
         except (OSError, sqlite3.Error) as error:
@@ -196,12 +195,18 @@ class Store:
             kind = UnwritableStore if writing else LcmError
             raise kind(f"Cannot {purpose} the store {self.path}: {cause}. Choose another store.") from error
 
+    def _bring_up_to_date(self, connection: sqlite3.Connection) -> None:
+        """The rows of version 1 are rows of version 2 as they stand, so only a writer has to migrate."""
+        if not self._has_table(connection):
+            connection.execute(_CREATE)
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        if _version(connection) < VERSION:
+            connection.execute(f"PRAGMA user_version = {VERSION}")
+
     def _has_table(self, connection: sqlite3.Connection) -> bool:
         """False for a new file. Another program's database is an error."""
         if connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID:
-            check_version(
-                connection.execute("PRAGMA user_version").fetchone()[0], VERSION, "store", self.path
-            )
+            check_version(_version(connection), VERSION, "store", self.path)
             return True
         if connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise LcmError(
@@ -215,6 +220,10 @@ class Store:
         return LcmError(
             f"The store {self.path} is damaged or is no store: {cause}. Move it away, or name another."
         )
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return connection.execute("PRAGMA user_version").fetchone()[0]
 
 
 def _transaction_of(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,8 @@
 import itertools
+import json
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -20,8 +22,8 @@ from lcm.graph import Step
 from lcm.graph.graph import graph_of
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.parquet import export, read_records
-from lcm.profiling.record import Failure, Measurement, Record
-from lcm.profiling.store import FAILURES_EXPIRE_S, Store, UnwritableStore
+from lcm.profiling.record import NO_OP, Failure, Kernel, Measurement, Record, subject_of
+from lcm.profiling.store import FAILURES_EXPIRE_S, VERSION, Store, UnwritableStore
 from tests.profiling.records import VERSIONS, matmul, record
 
 H100 = resolve_device("h100")
@@ -162,7 +164,7 @@ def test_a_read_only_store_reads_and_refuses_to_write(store):
 
 def newer(path):
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute(f"PRAGMA user_version = {VERSION + 1}")
 
 
 def foreign(path):
@@ -191,12 +193,33 @@ def test_a_bad_file_is_refused_and_left_as_it_is(store, spoil, message):
     assert store.path.read_bytes() == before
 
 
-def test_a_damaged_row_is_an_error_and_never_a_number(store):
+def overwrite_outcome(store, outcome):
     store.put(record())
     with closing(sqlite3.connect(store.path, isolation_level=None)) as connection:
-        connection.execute("""UPDATE records SET outcome = '{"samples_ms": [-1]}'""")
+        connection.execute("UPDATE records SET outcome = ?", [json.dumps(outcome)])
+
+
+ONE_KERNEL = {"ops": [0], "name_ids": [0], "times_ns": [5], "covered_ns": [0], "names": ["gemm"]}
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"samples_ms": [-1]},
+        {"kernels": ONE_KERNEL | {"covered_ns": [6]}},
+        {"kernels": ONE_KERNEL | {"name_ids": [1]}},
+        {"kernels": ONE_KERNEL | {"ops": []}},
+    ],
+)
+def test_a_damaged_row_is_an_error_and_never_a_number(store, outcome):
+    overwrite_outcome(store, outcome)
     with pytest.raises(LcmError, match="damaged"):
         find(store)
+
+
+def test_a_field_of_a_later_release_is_passed_over(store):
+    overwrite_outcome(store, {"samples_ms": [2.0], "energy_j": 3.0})
+    assert find(store).outcome == Measurement((2.0,))
 
 
 def test_a_lookup_goes_through_the_index(store, monkeypatch):
@@ -233,7 +256,8 @@ def test_an_export_comes_back_in_parts_and_overwrites_nothing(store, tmp_path):
 def test_a_bad_export_is_refused(store, tmp_path):
     (path,) = export([record()], tmp_path / "good.parquet")
     table = pq.read_table(path)
-    pq.write_table(table.replace_schema_metadata({"lcm-store-version": "2"}), tmp_path / "newer.parquet")
+    later = {"lcm-store-version": str(VERSION + 1)}
+    pq.write_table(table.replace_schema_metadata(later), tmp_path / "newer.parquet")
     pq.write_table(pa.table({"a": [1]}), tmp_path / "other.parquet")
     (tmp_path / "cut.parquet").write_bytes(path.read_bytes()[:-40])
     for name, message in {
@@ -246,10 +270,49 @@ def test_a_bad_export_is_refused(store, tmp_path):
             list(read_records(tmp_path / f"{name}.parquet"))
 
 
-@pytest.mark.parametrize("name", ["store-v1.db", "store-v1.parquet"])
-def test_the_first_format_still_opens(name):
+@pytest.mark.parametrize("name", ["store-v1.db", "store-v1.parquet", "store-v2.db", "store-v2.parquet"])
+def test_every_format_still_opens(name):
     records = {(item.kind, bool(item.failure)): item for item in read_records(FORMATS / name)}
     assert records["op", False].program() == matmul(64, 64)
     assert records["op", False].measurement.time_ms.value > 0
     assert records["graph", False].measurement.peak_memory_bytes == 3 * 64 * 64 * 4
     assert records["op", True].failure.cause == "out-of-memory"
+
+
+@pytest.mark.parametrize("name", ["store-v2.db", "store-v2.parquet"])
+def test_the_second_format_has_kernels_and_host_probes(name):
+    (step,) = (item.measurement for item in read_records(FORMATS / name) if item.kind == "graph")
+    assert step.kernels == (Kernel(0, "made-up gemm", 0.5, 0.5), Kernel(NO_OP, "made-up copy", 0.5, 0.25))
+    assert (step.host_python_ns, step.host_launch_us) == (50.0, 8.0)
+    assert (step.least_memory_bytes, step.context_bytes) == (2**21, 2**29)
+
+
+def version_of(path):
+    with closing(sqlite3.connect(path)) as connection:
+        return connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_an_old_store_is_read_without_a_write_and_is_migrated_by_the_first(tmp_path):
+    path = Path(shutil.copy(FORMATS / "store-v1.db", tmp_path))
+    before = path.read_bytes()
+    path.chmod(0o444)
+    old = list(Store(path).records())
+    assert (len(old), path.read_bytes(), version_of(path)) == (3, before, 1)
+    path.chmod(0o644)
+    new = record(outcome=Measurement((1.0,), kernels=(Kernel(0, "gemm", 1.0, 1.0),)))
+    Store(path).put(new)
+    assert (list(Store(path).records()), version_of(path)) == ([*old, new], 2)
+
+
+def test_an_old_export_from_a_gpu_opens_whole_and_survives_the_new_format(public_data, store, tmp_path):
+    source = public_data / "runs" / "h100" / "campaign.parquet"
+    rows = pq.read_table(source).to_pylist()
+    assert store.merge(read_records(source)) == len(rows) == 275
+    (path,) = export(store, tmp_path / "new.parquet")
+    again = {(item["subject"], item["settings"]): item for item in map(Record.to_row, read_records(path))}
+    for row in rows:
+        new = again[row["subject"], row["settings"]]
+        for column in ("outcome", "spec", "step"):
+            assert json.loads(row[column]).items() <= json.loads(new[column]).items()
+        assert (new["program"], new["time_ms"]) == (row["program"], row["time_ms"])
+    assert all(subject_of(item.program()) == item.subject for item in read_records(path))
