@@ -30,7 +30,7 @@ def load_graph(path: PathLike) -> Graph:
 
 def dumps(graph: Graph) -> str:
     numbers: dict[Op, int] = {}
-    nodes = [(numbers.setdefault(node.op, len(numbers)), *node[1:]) for node in graph.nodes]
+    nodes = [(numbers.setdefault(node.op, len(numbers)), *node[1:-1]) for node in graph.nodes]
     return to_json(
         {
             "format": FORMAT,
@@ -43,6 +43,7 @@ def dumps(graph: Graph) -> str:
             "guessed": graph.guessed,
             "ops": list(numbers),
             "nodes": nodes,
+            "python_calls": [node.python_calls for node in graph.nodes],
             "storages": graph.storages,
             "outputs": graph.outputs,
         }
@@ -86,8 +87,13 @@ def _graph(document: dict[str, Any]) -> Graph:
     if target.get("compute_capability"):
         major, minor = target["compute_capability"]
         target["compute_capability"] = (int(major), int(minor))
+    python_calls = document.get("python_calls") or [None] * len(document["nodes"])
+    _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
     return Graph(
-        nodes=tuple(_node(ops[op], *fields) for op, *fields in document["nodes"]),
+        nodes=tuple(
+            _node(ops[op], calls, *fields)
+            for (op, *fields), calls in zip(document["nodes"], python_calls, strict=True)
+        ),
         storages=tuple(
             Storage(size, kind, first, last, name, host, values and (values[0], values[1]))
             for size, kind, first, last, name, host, values in document["storages"]
@@ -105,6 +111,7 @@ def _graph(document: dict[str, Any]) -> Graph:
 
 def _node(
     op: Op,
+    python_calls: int | None,
     inputs: Any,
     outputs: Any,
     module: str,
@@ -115,7 +122,18 @@ def _node(
     devices: Any = (),
 ) -> Node:
     _check_indices(devices, 2**31, "device")
-    return Node(op, tuple(inputs), tuple(outputs), module, phase, stream, tuple(after), sync, tuple(devices))
+    return Node(
+        op,
+        tuple(inputs),
+        tuple(outputs),
+        module,
+        phase,
+        stream,
+        tuple(after),
+        sync,
+        tuple(devices),
+        python_calls,
+    )
 
 
 def _argument(value: Any, input_count: int, depth: int) -> Any:

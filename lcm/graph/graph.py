@@ -46,6 +46,8 @@ class Node(NamedTuple):
     """The host waits here until the device has caught up."""
     devices: tuple[int, ...] = ()
     """The devices that run it, in a graph that was built for several."""
+    python_calls: int | None = None
+    """The Python functions that the program called since the op before, if they were counted."""
 
     @property
     def name(self) -> str:

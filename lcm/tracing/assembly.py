@@ -26,6 +26,7 @@ def assemble(tape: Tape, results: Sequence[tuple[Allocation, TensorSpec]]) -> Gr
         if allocation.counts_unused and allocation.freed_after != -1:
             number(allocation)
     nodes = []
+    python_calls = tape.python.counts([entry.python for entry in tape.entries])
     for index, entry in enumerate(tape.entries):
         op, inputs = entry.op, tuple(map(number, entry.inputs))
         if (
@@ -36,8 +37,9 @@ def assemble(tape: Tape, results: Sequence[tuple[Allocation, TensorSpec]]) -> Gr
             op, result = _in_place(op), entry.outputs[0]
             numbers[result] = inputs[0]
             storages[inputs[0]] = _storage(result)._replace(allocated_at=storages[inputs[0]].allocated_at)
+        made = tuple(map(number, entry.outputs))
         nodes.append(
-            Node(op, inputs, tuple(map(number, entry.outputs)), entry.module, entry.phase, 0, (), entry.sync)
+            Node(op, inputs, made, entry.module, entry.phase, 0, (), entry.sync, (), python_calls[index])
         )
     outputs = tuple((number(allocation), spec) for allocation, spec in results)
 

@@ -70,6 +70,9 @@ class Recorder:
             self.residents.restore()
 
     def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.tape.python.unlogged(self._dispatch, func, args, kwargs)
+
+    def _dispatch(self, func: Overload, args: Any, kwargs: Any) -> Any:
         if func is _LIFT and type(args[0]) is not StandIn:
             return self._constant(args[0])
         if func is _DETACH and id(args[0]) in self._read_from_memory:
@@ -113,7 +116,7 @@ class Recorder:
 
         held = [tensor.lease for tensor in tensors]
         inputs, outputs = [lease.allocation for lease in held], [lease.allocation for lease in leases]
-        entry = Entry(call.op, inputs, outputs, *self.places.locate(tensors), call.sync)
+        entry = Entry(call.op, inputs, outputs, *self.places.locate(tensors), call.sync, tape.python.take())
         tape.entries.append(entry)
         values.follow(call, held, leases, self.steering.conditions_hold)
         if entry.phase == "backward":

@@ -64,7 +64,7 @@ class Stepper:
         recorder, options = self._recorder, self._options
         places = recorder.places
         places.restart()
-        with torch.set_grad_enabled(self._with_gradients):
+        with torch.set_grad_enabled(self._with_gradients), recorder.tape.python.counting():
             with torch.autocast("cpu", options.autocast) if options.autocast else nullcontext():
                 output = self._program(*self._args, **self._kwargs)
                 own_backward = places.ran_backward and self._with_gradients

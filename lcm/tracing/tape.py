@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lcm.graph import Op, Phase, StorageKind
+from lcm.tracing.python_calls import PythonCalls, Span
 
 if TYPE_CHECKING:
     from lcm.tracing.recorder import Recorder
@@ -31,6 +32,8 @@ class Entry:
     module: str
     phase: Phase
     sync: bool
+    python: Span
+    """The Python calls that led up to it."""
     may_reuse_input: bool = False
     """On plain tensors autograd would do this in place, if nothing else holds the first input."""
 
@@ -41,6 +44,7 @@ class Tape:
     allocations: list[Allocation] = field(default_factory=list)
     assumptions: dict[str, None] = field(default_factory=dict)
     guessed: bool = False
+    python: PythonCalls = field(default_factory=PythonCalls)
 
     def note(self, assumption: str, *, guess: bool = False) -> None:
         self.assumptions[assumption] = None

@@ -1,0 +1,97 @@
+"""Counting the program's Python calls between its ops. The host's time follows them, and no op shows them."""
+
+import sys
+import sysconfig
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+Span = tuple[int, int]
+
+_LCM, _TORCH = str(Path(__file__).parents[1]), Path(torch.__file__).parent
+# The rest of torch's Python runs because of the tracer, or once in a process.
+_OF_TORCH = ("nn", "optim", "autograd", "amp", "utils/checkpoint.py", "functional.py", "_tensor.py")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FEWEST_CALLS = 4
+"""A rarer function adds no time to speak of, and may only be filling a cache that the next step finds."""
+_UNHOOKING_PAYS = sys.version_info < (3, 12)
+"""Python 3.11 runs slowly for as long as a hook is set. Later versions are slow to set one."""
+
+
+class PythonCalls:
+    def __init__(self) -> None:
+        self._log: list[CodeType] = []
+        self._hook: Callable[[Any], None] | None = None
+        self._counted = False
+        self._paused_at: int | None = None
+        self._taken = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """It takes whichever of Python's two hooks no debugger, profiler or coverage tool holds."""
+        self._log, self._taken = [], 0
+        hooks = [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)]
+        self._hook = next((install for holder, install in hooks if holder() is None), None)
+        self._counted = self._hook is not None
+        if self._hook:
+            self._hook(self._on_event)
+        try:
+            yield
+        finally:
+            if self._hook:
+                self._hook(None)
+            self._hook = None
+
+    def unlogged(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the recorder's own `function`."""
+        if self._paused_at is not None or self._hook is None:
+            return function(*args)
+        self._paused_at = len(self._log)
+        if _UNHOOKING_PAYS:
+            self._hook(None)
+        try:
+            return function(*args)
+        finally:
+            del self._log[self._paused_at :]
+            self._paused_at = None
+            if _UNHOOKING_PAYS:
+                self._hook(self._on_event)
+
+    def take(self) -> Span:
+        """The calls since this was last asked."""
+        start, self._taken = self._taken, len(self._log) if self._paused_at is None else self._paused_at
+        return start, self._taken
+
+    def counts(self, spans: Sequence[Span]) -> Sequence[int | None]:
+        if not self._counted:
+            return [None] * len(spans)
+        log = self._log.copy()
+        keys = list(map(id, log))  # Hashing a code object is slow.
+        codes, counts = dict(zip(keys, log, strict=True)), Counter(keys)
+        kept = {
+            key for key, code in codes.items() if counts[key] >= _FEWEST_CALLS and _is_own(code.co_filename)
+        }
+        so_far = [0, *accumulate(map(kept.__contains__, keys))]
+        return [so_far[end] - so_far[start] for start, end in spans]
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            self._log.append(frame.f_code)
+
+
+@lru_cache(maxsize=4096)
+def _is_own(file: str) -> bool:
+    """Whether the program would run this file's functions at every step, without the tracer too."""
+    path = Path(file)
+    if path.is_relative_to(_TORCH):
+        return any(path.is_relative_to(_TORCH / part) for part in _OF_TORCH)
+    if path.is_relative_to(_LCM) or file.startswith(("<frozen", "<string>")):
+        return False
+    return "-packages" in file or not path.is_relative_to(_STANDARD_LIBRARY)
