@@ -1,0 +1,85 @@
+"""From a recorded run to a record: its program is traced, and each node gets what the GPU did for it."""
+
+import runpy
+import statistics
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lcm.datasets.runs.matching import Matching, match
+from lcm.datasets.runs.recording import Run, read_runs
+from lcm.devices import resolve_device
+from lcm.errors import LcmError, first_line
+from lcm.graph import Graph, Step
+from lcm.graph.kinds import is_free
+from lcm.profiling.record import NO_OP, Kernel, Measurement, Record
+from lcm.profiling.settings import torch_settings
+from lcm.tracing import capture
+
+_VERSIONS = {"torch": "2.11.0", "cuda": "13.0", "cudnn": "91900"}
+"""Of a run that does not state its own."""
+
+
+def traced_runs(root: Path) -> Iterator[tuple[Run, Graph]]:
+    """It runs the recording's own programs.py, which builds each run's program from its spec."""
+    if not (script := root / "programs.py").is_file():
+        raise LcmError(f"{root} has no programs.py, which builds the programs of its runs.")
+    build = runpy.run_path(str(script))["build"]
+    for run in read_runs(root):
+        try:
+            yield run, _trace(build, run)
+        except Exception as error:  # It is the recording's code, and the libraries that it names.
+            raise LcmError(f"The run {run.name} cannot be traced: {first_line(error)}") from error
+
+
+def record_of(run: Run, graph: Graph, matching: Matching | None = None) -> Record:
+    summary, by_node = run.summary, (matching or match(graph, run)).by_node
+    owners = {row: node for node, op in by_node.items() for row in op.kernels}
+    kernels = tuple(
+        Kernel(owners.get(row, NO_OP), name, duration_ns / 1e6, busy_ns / 1e6)
+        for row, (_, name, duration_ns, busy_ns) in enumerate(zip(*run.kernels.values(), strict=True))
+    )
+    host_ms = statistics.median(summary["host_ms"])
+    # The profiler slows the host, so its durations are only shares of the time that was taken without it.
+    outermost = zip(run.ops["depth"], run.ops["duration_us"], strict=True)
+    ms_a_us = min(host_ms / max(sum(time for depth, time in outermost if not depth), 1), 1e-3)
+
+    def by_id(value: Any, free: float | None) -> tuple[Any, ...]:
+        return tuple(
+            value(by_node[index]) if index in by_node else free if is_free(node.op) else None
+            for index, node in enumerate(graph.nodes)
+        )
+
+    measurement = Measurement(
+        samples_ms=tuple(summary["wall_ms"]),
+        host_time_ms=host_ms,
+        peak_memory_bytes=summary["peak_bytes"],
+        reserved_memory_bytes=summary["reserved_bytes"],
+        op_times_ms=by_id(lambda op: round(sum(kernels[row].busy_ms for row in op.kernels), 6), 0.0),
+        op_host_times_ms=by_id(lambda op: round(op.host_us * ms_a_us, 4), None),
+        op_workspace_bytes=by_id(lambda op: op.workspace_bytes, None),
+        live=True,
+        kernels=kernels,
+        host_python_ns=summary["host_python_ns"],
+        host_launch_us=summary["host_launch_us"],
+        least_memory_bytes=summary.get("least_bytes"),
+        context_bytes=summary.get("context_bytes"),
+    )
+    device, versions = resolve_device(summary["gpu"]), summary.get("versions", _VERSIONS)
+    return Record.of(graph, device, versions, graph.step, "wall", measurement, family=run.family)
+
+
+def _trace(build: Any, run: Run) -> Graph:
+    spec = run.spec
+    settings = Step(matmul_tf32=bool(spec.get("tf32")), cudnn_benchmark=bool(spec.get("cudnn_benchmark")))
+    with torch_settings(settings), warnings.catch_warnings(action="ignore"):
+        try:
+            program = build(spec, "meta")
+        except NotImplementedError:  # Its constructor computes with tensors, as RegNet's does.
+            program = build(spec, "cpu")
+        graph = capture(
+            program.model, program.args, program.kwargs, device=run.summary["gpu"], **program.options
+        )
+    return replace(graph, name=run.name)

@@ -1,0 +1,123 @@
+"""Which of a graph's nodes is which of the profiler's ops.
+
+The profiler also lists the composites around an op and the ops inside it. The outermost one that the graph
+has a name for stands for them all.
+"""
+
+import json
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from lcm.datasets.runs.recording import Run
+from lcm.graph import Graph
+from lcm.graph.kinds import is_free
+
+_FARTHEST = 400
+"""The most calls that may be skipped to bring the two sequences back in step."""
+_CONFIRMING = 3
+
+
+@dataclass
+class ProfiledOp:
+    name: str
+    shape: tuple[int, ...] | None
+    """Of its first argument, if that is a tensor."""
+    host_us: float
+    kernels: list[int] = field(default_factory=list)
+    """Rows of the run's kernels."""
+    allocations: list[int] = field(default_factory=list)
+    """In bytes, and negative for a release."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What it held at its peak, less what it held at its end."""
+        held = peak = 0
+        for size in self.allocations:
+            held += size
+            peak = max(peak, held)
+        return peak - max(held, 0)
+
+
+@dataclass(frozen=True)
+class Matching:
+    by_node: dict[int, ProfiledOp]
+    only_traced: list[int]
+    """The nodes that give the device work, and that the GPU did not run."""
+    only_profiled: list[ProfiledOp]
+    """The ops that launched kernels, and that the graph lacks."""
+
+
+def match(graph: Graph, run: Run) -> Matching:
+    working = [index for index, node in enumerate(graph.nodes) if not is_free(node.op)]
+    names = {_plain(graph.nodes[index].name) for index in working}
+    profiled = [op for op in _outermost(run, names) if op.kernels]
+    traced = []
+    for op in (graph.nodes[index].op for index in working):
+        first = op.tensor(op.args[0][0]) if op.args else None
+        traced.append((_plain(op.name), (first and first.shape) or None))
+    pairs = _align(traced, [(op.name, op.shape) for op in profiled])
+    by_node, found = {working[left]: profiled[right] for left, right in pairs.items()}, set(pairs.values())
+    return Matching(
+        by_node,
+        [index for index in working if index not in by_node],
+        [op for index, op in enumerate(profiled) if index not in found],
+    )
+
+
+def _outermost(run: Run, names: set[str]) -> list[ProfiledOp]:
+    """An op that launches a kernel outside all of `names` stands for itself."""
+    launching = set(run.kernels["op"])
+    found: list[ProfiledOp] = []
+    owners: list[ProfiledOp | None] = []
+    stacks: dict[bool, list[ProfiledOp | None]] = {False: [], True: []}
+    for row, (depth, thread, name, duration_us, dims) in enumerate(zip(*run.ops.values(), strict=True)):
+        stack = stacks[thread]
+        del stack[depth:]
+        owner = stack[-1] if stack else None
+        if owner is None and (_plain(name) in names or row in launching):
+            found.append(owner := ProfiledOp(_plain(name), _first_shape(dims), duration_us))
+        stack.append(owner)
+        owners.append(owner)
+    owners.append(None)  # The row -1 is outside every op.
+    for index, row in enumerate(run.kernels["op"]):
+        if owner := owners[row]:
+            owner.kernels.append(index)
+    for row, size in zip(*run.allocations.values(), strict=True):
+        if owner := owners[row]:
+            owner.allocations.append(size)
+    return found
+
+
+def _align(left: Sequence[Hashable], right: Sequence[Hashable]) -> dict[int, int]:
+    """Pairs of equal items, in order. Where they differ, it skips as few as it can."""
+    pairs, i, j = {}, 0, 0
+    while i < len(left) and j < len(right):
+        if left[i] == right[j]:
+            pairs[i] = j
+            i, j = i + 1, j + 1
+            continue
+        skips = (
+            (i + skip, j + total - skip)
+            for total in range(1, _FARTHEST)
+            for skip in range(total + 1)
+            # Layers repeat, so a longer jump needs more evidence.
+            if (length := 1 if total <= 2 else _CONFIRMING)
+            and (ahead := left[i + skip : i + skip + length])
+            and ahead == right[j + total - skip : j + total - skip + length]
+        )
+        i, j = next(skips, (i + 1, j + 1))
+    return pairs
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    """Autograd works in place where it can, which a trace cannot always tell."""
+    name = name.replace("::", ".").rstrip("_")
+    return "aten.index_put" if name == "aten._index_put_impl" else name
+
+
+@lru_cache(maxsize=2**14)
+def _first_shape(dims: str) -> tuple[int, ...] | None:
+    first = next(iter(json.loads(dims)), None)
+    return tuple(first) if first and all(isinstance(size, int) for size in first) else None

@@ -1,0 +1,73 @@
+"""The files of a recording: its runs, and the ops, kernels and allocations of one profiled step of each."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lcm.errors import LcmError, first_line
+from lcm.files import read_bytes
+
+Columns = dict[str, list[Any]]
+
+_TABLES = {
+    "ops": ["depth", "autograd_thread", "name", "duration_us", "dims"],
+    "kernels": ["op", "name", "duration_ns", "busy_ns"],
+    "allocations": ["op", "bytes"],
+}
+_MAX_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: dict[str, Any]
+    """Its line of runs.jsonl."""
+    ops: Columns
+    """In order of start, nested by depth within each thread. The other tables' `op` is a row of this one."""
+    kernels: Columns
+    allocations: Columns
+
+    @property
+    def name(self) -> str:
+        return self.summary["id"]
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        return self.summary["spec"]
+
+    @property
+    def family(self) -> str:
+        """Sweeps of one kind share no call, so each is a family of its own."""
+        return self.name if self.spec["mode"] == "sweep" else self.spec["family"]
+
+
+def read_runs(root: Path) -> Iterator[Run]:
+    """The runs in each of `root`'s folders that has a runs.jsonl."""
+    if not (listings := sorted(root.glob("*/runs.jsonl"))):
+        raise LcmError(f"{root} holds no GPU/runs.jsonl. Give the folder that has programs.py.")
+    for listing in listings:
+        try:
+            lines = read_bytes(listing, "list of runs", _MAX_BYTES).decode("utf-8-sig").splitlines()
+            summaries = [json.loads(line) for line in lines if line.strip()]
+            tables = [
+                pq.read_table(
+                    listing.with_name(f"{name}.parquet"),
+                    columns=["run", *columns],
+                    read_dictionary=["run", "name", "dims"],
+                )
+                for name, columns in _TABLES.items()
+            ]
+            for summary in summaries:
+                own = (table.filter(pc.field("run") == summary["id"]).drop_columns("run") for table in tables)
+                yield Run(summary, *map(_columns, own))
+        except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
+            raise LcmError(f"The recording in {listing.parent} is damaged: {first_line(error)}.") from error
+
+
+def _columns(table: pa.Table) -> Columns:
+    return {name: table[name].to_numpy().tolist() for name in table.column_names}
