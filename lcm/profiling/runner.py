@@ -13,6 +13,7 @@ from lcm.graph.graph import graph_of
 from lcm.profiling.allowlist import refusal
 from lcm.profiling.calls import Call, bind, view
 from lcm.profiling.plan import Place, Plan, Watch
+from lcm.profiling.saved_state import saved_by_forward, saved_input
 from lcm.profiling.standins import StandIns
 
 _BYTES = TensorSpec((), (), "bits8")
@@ -76,6 +77,7 @@ class Replay:
             for storage, spec in self._plan.sources
         ]
         self.reset()
+        self._save_state()
         self._step = _generate(self._plan, self._sources) if self.compiled else self._plan
 
     def reset(self) -> None:
@@ -95,6 +97,18 @@ class Replay:
         sources = dict(zip(self._plan.sources, self._sources, strict=True))
         inputs = [sources[place] for place in zip(node.inputs, node.op.inputs, strict=True)]
         return partial(_bind(node.op, device=self._device, generated=True), inputs)
+
+    def _save_state(self) -> None:
+        """A backward op that runs without its forward op needs the buffer that this would have saved."""
+        slots = {place: slot for slot, place in enumerate(self._plan.sources)}
+        for node in self._graph.nodes:
+            if (position := saved_input(node.op)) is None:
+                continue
+            places = list(zip(node.inputs, node.op.inputs, strict=True))
+            if all(place in slots for place in places):
+                inputs = [self._sources[slots[place]] for place in places]
+                slot = slots[places[position]]
+                self._views[slot] = self._sources[slot] = saved_by_forward(node.op, inputs, self._device)
 
     def _stand_in(self, number: int) -> Tensor:
         return self._stand_ins.make(number, self._specs[number])

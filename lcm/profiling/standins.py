@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lcm.errors import LcmError
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec, fusion
 from lcm.graph.kinds import FUSED, base_name, kind_of
 from lcm.profiling.calls import dtype_of
@@ -90,9 +89,6 @@ def _stand_in(
         -(-size_bytes // spec.item_bytes), dtype=dtype, device="cpu" if storage.host else device
     )
     if not len(flat):
-        for op, at in uses:
-            if kind_of(op) == "rnn" and _role(op, at)[0] in ("workspace", "reserve"):
-                raise LcmError(f"{op.name} cannot run without the state that its forward op saves.")
         return flat
     if spec.dtype.startswith(("float", "bfloat", "complex")) and not spec.dtype.startswith("float4"):
         low, high = _float_range(storage, spec, uses)

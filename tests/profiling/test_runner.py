@@ -162,3 +162,40 @@ def test_an_einsum_kernel_runs():
 def test_an_op_of_another_torch_version_is_named():
     with pytest.raises(lcm.LcmError, match=r"aten\.from_the_future"):
         outputs_of(graph_of(Op("aten.from_the_future")))
+
+
+def recurrent_backward(layer, device):
+    graph = lcm.capture(layer, (meta(5, 3, 8),), device=device, train=True, loss=lambda y: y[0].sum())
+    return next(node.op for node in graph.nodes if "rnn" in node.name and "backward" in node.name)
+
+
+def test_onednns_recurrent_backward_runs_alone():
+    op = recurrent_backward(nn.LSTM(8, 16, device="meta"), "cpu")
+    gradient = outputs_of(op)[0]
+    assert gradient.shape == (5, 3, 8) and gradient.isfinite().all() and gradient.any()
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_cudnns_recurrent_backward_gets_the_reserve_that_its_forward_op_made(layer):
+    """cuDNN is pretended. Like the real one, it reserves more than the tracer's estimate."""
+    op = recurrent_backward(layer(8, 16, 2, bidirectional=True, device="meta"), "h100")
+    reserve = torch.full((op.tensor("reserve").numel + 256,), 7, dtype=torch.uint8)
+    seen = {}
+
+    def forward(input, weight, stride, buffer, hx, cx, *options):
+        seen["forward"] = input.data_ptr(), buffer.data_ptr(), options[:8]
+        return input.clone(), hx.clone(), hx.clone(), reserve, buffer
+
+    def backward(input, weight, stride, buffer, hx, cx, output, dy, dhy, dcy, *options):
+        seen["backward"] = input.data_ptr(), buffer.data_ptr(), options[:8]
+        if not torch.equal(options[-2], reserve):
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM")
+        return input.clone(), hx.clone(), hx.clone(), [each.clone() for each in weight]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_cudnn_rnn", forward, "CPU")
+        library.impl("_cudnn_rnn_backward", backward, "CPU")
+        replay = Replay(graph_of(op), CPU)
+        replay.reset()
+        replay.first_op()()
+    assert seen["forward"] == seen["backward"]

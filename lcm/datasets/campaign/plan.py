@@ -56,8 +56,6 @@ class _Scale(NamedTuple):
 _GPU = _Scale(draws=32, own_ops=20, op_ms=2.0, step_ms=30.0, nodes=20_000)
 _CPU = _Scale(draws=10, own_ops=8, op_ms=8.0, step_ms=80.0, nodes=6_000)
 _MEMORY_SHARE = 0.25
-# It reads the private workspace that its forward op left, and crashes on a stand-in.
-_NEVER_ALONE = "aten.mkldnn_rnn_layer_backward"
 
 
 @dataclass(frozen=True)
@@ -102,8 +100,7 @@ class Plan:
 
     def _suits(self, job: Job) -> bool:
         assert isinstance(job.program, Op)
-        small = self._excess(graph_of(job.program, job.step), self._scale.op_ms) <= 1
-        return small and job.program.name != _NEVER_ALONE
+        return self._excess(graph_of(job.program, job.step), self._scale.op_ms) <= 1
 
     def _model(self, number: int) -> list[Job]:
         families = zoo.families()
@@ -156,11 +153,7 @@ class Plan:
 
 
 def _distinct_ops(graph: Graph) -> list[Op]:
-    return [
-        op
-        for op in dict.fromkeys(node.op for node in graph.nodes)
-        if not is_free(op) and op.name != _NEVER_ALONE
-    ]
+    return [op for op in dict.fromkeys(node.op for node in graph.nodes) if not is_free(op)]
 
 
 def own_jobs(programs: Sequence[tuple[Graph, UserProgram | None]]) -> list[Job]:
