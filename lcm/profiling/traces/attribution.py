@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from lcm.profiling.record import Kernel
+
 
 class Event(NamedTuple):
     """A stretch of time on a host thread or a device stream."""
@@ -35,11 +37,46 @@ class Attribution:
     """For each owner, how many of its kernel launches have no record on the device."""
 
     def time_ms(self, owner: int) -> float:
-        return total_ms(self.owned[owner])
+        return union_ms(self.owned[owner])
 
 
 def total_ms(events: Sequence[Event]) -> float:
     return sum(event.duration_us for event in events) / 1e3
+
+
+def union_ms(events: Sequence[Event]) -> float:
+    """How long at least one of them ran. cuDNN, for one, spreads an op's kernels over several streams."""
+    return sum(busy_us(events)) / 1e3
+
+
+def busy_us(events: Sequence[Event]) -> list[float]:
+    """Each one's duration, less what those that started before it on the same GPU cover."""
+    busy = [0.0] * len(events)
+    ends_us: dict[int, float] = {}
+    for index in sorted(range(len(events)), key=lambda index: events[index].start_us):
+        event = events[index]
+        gpu = gpu_of(event)
+        covered_until_us = ends_us.get(gpu, event.start_us)
+        busy[index] = max(event.duration_us - max(covered_until_us - event.start_us, 0), 0)
+        ends_us[gpu] = max(covered_until_us, event.end_us)
+    return busy
+
+
+def as_kernels(launched: Sequence[tuple[int, Event]], busy: Sequence[float]) -> tuple[Kernel, ...]:
+    """Activities with their ops' ids and their `busy_us`, as a record keeps them: to the nanosecond."""
+    return tuple(
+        Kernel(op_id, event.name, round(event.duration_us * 1e3) / 1e6, round(own_us * 1e3) / 1e6)
+        for (op_id, event), own_us in sorted(
+            zip(launched, busy, strict=True), key=lambda item: item[0][1].start_us
+        )
+    )
+
+
+def gpu_of(activity: Event) -> int:
+    try:  # Tools that rewrite traces turn whole numbers into floats or text.
+        return int(activity.args.get("device", 0))
+    except (OverflowError, TypeError, ValueError):
+        return 0
 
 
 def attribute(owners: Sequence[Event], calls: Sequence[Event], activities: Sequence[Event]) -> Attribution:

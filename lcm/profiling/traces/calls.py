@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from lcm.graph import Op, Phase
 from lcm.graph.kinds import Kind, kind_of
-from lcm.profiling.traces.attribution import Event, attribute, enclosing, parents, total_ms
+from lcm.profiling.traces.attribution import Event, attribute, enclosing, parents, union_ms
 from lcm.profiling.traces.chrome import COLLECTIVE, Allocation, Recording
 from lcm.profiling.traces.operators import is_composite, is_operator, is_view
 
@@ -51,7 +51,7 @@ class Call:
         return max(self.event.duration_us - self.waited_us, 0) / 1e3
 
     def time_ms(self, on_gpu: bool) -> float:
-        return total_ms(self.activities) if on_gpu else self.event.duration_us / 1e3
+        return union_ms(self.activities) if on_gpu else self.event.duration_us / 1e3
 
     def memory_bytes(self) -> tuple[int, int]:
         """What it leaves allocated, and how much more it held for a while."""

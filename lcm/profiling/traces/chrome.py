@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lcm.errors import LcmError
 from lcm.files import PathLike, read_json
-from lcm.profiling.traces.attribution import Event
+from lcm.profiling.traces.attribution import Event, gpu_of
 
 MAX_BYTES = 512 * 2**20
 """Unpacked. Reading takes about eight times that in memory."""
@@ -77,10 +77,6 @@ class Recording:
             or any("Launch" in call.name for call in self.runtime)
             or any(allocation.device is not None for allocation in self.allocations)
         )
-
-
-def gpu_of(activity: Event) -> int:
-    return _integer(activity.args.get("device")) or 0
 
 
 def read_recording(path: PathLike, limit_bytes: int = MAX_BYTES) -> Recording:

@@ -6,7 +6,7 @@ from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.trace import TraceSummary
 from lcm.devices import DeviceLike
 from lcm.files import PathLike
-from lcm.profiling.traces.attribution import total_ms
+from lcm.profiling.traces.attribution import total_ms, union_ms
 from lcm.profiling.traces.chrome import MAX_BYTES
 from lcm.profiling.traces.steps import Window, choose_step, describe_steps, launched_before
 from lcm.profiling.traces.trace import Trace, open_trace
@@ -75,7 +75,7 @@ def _op_costs(trace: Trace, window: Window) -> Iterator[OpCost]:
             kind=call.kind,
         )
     if window.unattributed:
-        time_ms = _measured(total_ms(window.unattributed))
+        time_ms = _measured(union_ms(window.unattributed))
         yield OpCost(len(window.calls), UNATTRIBUTED, "", "forward", time_ms, None, None, None)
 
 

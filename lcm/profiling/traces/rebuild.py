@@ -11,9 +11,10 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Node, Op, Step, Storage, StorageKind, Target, TensorSpec
 from lcm.graph.kinds import is_free, kind_of
+from lcm.profiling.record import Kernel
 from lcm.profiling.traces.arguments import Unknown, call_of, recorded_arguments
+from lcm.profiling.traces.attribution import as_kernels, busy_us, gpu_of
 from lcm.profiling.traces.calls import Call
-from lcm.profiling.traces.chrome import gpu_of
 from lcm.profiling.traces.operators import arguments
 from lcm.profiling.traces.trace import Trace
 from lcm.tracing.single_op import capture_op
@@ -34,6 +35,8 @@ class TimedGraph:
     op_workspace_bytes: tuple[int, ...] | None
     share: float
     """Its part of the step's time on the device."""
+    kernels: tuple[Kernel, ...]
+    """Those of its nodes, in one step. Only an op's own kernels count as covering each other."""
 
 
 def rebuild(trace: Trace, device: DeviceSpec) -> list[TimedGraph]:
@@ -50,6 +53,7 @@ def rebuild(trace: Trace, device: DeviceSpec) -> list[TimedGraph]:
             _medians(run.op_host_times_ms for run in runs),
             runs[-1].op_workspace_bytes,
             statistics.median(run.share for run in runs),
+            sorted(runs, key=lambda run: sum(run.op_times_ms))[len(runs) // 2].kernels,
         )
         for runs in repeats.values()
     ]
@@ -93,6 +97,10 @@ class _Rebuilder:
             tuple(call.host_time_ms for call, _ in kept),
             tuple(call.memory_bytes()[1] for call, _ in kept) if trace.allocations else None,
             sum(times_ms) / sum(call.time_ms(trace.on_gpu) for call in calls),
+            as_kernels(
+                [(op_id, each) for op_id, (call, _) in enumerate(kept) for each in call.activities],
+                [own_us for call, _ in kept for own_us in busy_us(call.activities)],
+            ),
         )
 
     def _is_sound(self, call: Call, op: Op) -> bool:

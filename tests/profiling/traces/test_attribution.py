@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcm.profiling.traces.attribution import Event, attribute, parents
+from lcm.profiling.traces.attribution import Event, attribute, busy_us, parents
 
 
 def launch(start_us, correlation, thread=0):
@@ -25,8 +25,23 @@ def test_an_op_on_another_thread_owns_nothing():
 
 
 def test_one_graph_launch_owns_many_kernels():
-    found = attribute([Event("replay", 0, 9)], [Event("cudaGraphLaunch", 1, 2, 0, 7)], [kernel(7)] * 3)
+    kernels = [kernel(7)._replace(start_us=start_us) for start_us in (500, 510, 530)]
+    found = attribute([Event("replay", 0, 9)], [Event("cudaGraphLaunch", 1, 2, 0, 7)], kernels)
     assert found.time_ms(0) == 0.03
+
+
+def test_kernels_that_overlap_count_once_unless_they_are_on_different_gpus():
+    spans = [(525, 10), (500, 30), (505, 5)]
+    kernels = [Event("kernel", *span, stream, 7) for stream, span in enumerate(spans)]
+    assert busy_us(kernels) == [5, 30, 0]
+    assert attribute([Event("convolution", 0, 9)], [launch(1, 7)], kernels).time_ms(0) == 0.035
+    assert busy_us([each._replace(args={"device": each.thread}) for each in kernels]) == [10, 30, 5]
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 20))))
+def test_busy_times_add_up_to_the_union(spans):
+    covered = {moment for start, length in spans for moment in range(start, start + length)}
+    assert sum(busy_us([Event("kernel", *span) for span in spans])) == len(covered)
 
 
 def test_a_launch_without_a_kernel_record_is_reported():

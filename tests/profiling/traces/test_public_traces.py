@@ -2,10 +2,19 @@
 
 import gzip
 import json
+from itertools import accumulate, pairwise
 
 import pytest
 
 import lcm
+
+OVERLAP_WITHIN_OPS = ("eager_trace", "resnet_act_checkpoint")
+
+
+def covered_us(spans):
+    edges = sorted(edge for start, end in spans for edge in ((start, 1), (end, -1)))
+    running = accumulate(change for _, change in edges)
+    return sum(b[0] - a[0] for (a, b), count in zip(pairwise(edges), running, strict=False) if count > 0)
 
 
 def find(public_data, word):
@@ -30,14 +39,22 @@ def test_every_kernel_copy_and_memset_is_counted_once(public_data, word, device,
     path = find(public_data, word)
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     durations = {"kernel": [], "memcpy": [], "memset": []}
+    spans = []
     for event in events:
-        durations.get(event.get("cat", "").lower().removeprefix("gpu_"), []).append(event.get("dur"))
+        if (category := event.get("cat", "").lower().removeprefix("gpu_")) in durations:
+            durations[category].append(event["dur"])
+            spans.append((event["ts"], event["ts"] + event["dur"]))
     totals = [event["args"].get("Total Allocated") for event in events if event["name"] == "[memory]"]
 
     cost = lcm.read_trace(path)
     assert cost.trace.kernel_count == len(durations["kernel"])
     assert cost.trace.kernel_time_ms == pytest.approx(sum(durations["kernel"]) / 1e3)
-    assert sum(op.time_ms.value for op in cost.ops) == pytest.approx(sum(map(sum, durations.values())) / 1e3)
+    in_ops_ms = sum(op.time_ms.value for op in cost.ops)
+    total_ms = sum(map(sum, durations.values())) / 1e3
+    if word in OVERLAP_WITHIN_OPS:
+        assert 0.9999 * covered_us(spans) / 1e3 < in_ops_ms < 0.999 * total_ms
+    else:
+        assert in_ops_ms == pytest.approx(total_ms)
     assert getattr(cost.peak_memory_bytes, "value", None) == max(filter(None, totals), default=None)
     assert (cost.device and cost.device.short_name, len(cost.trace.steps)) == (device, steps)
     assert (cost.ops[-1].name == "unattributed") == unattributed

@@ -7,6 +7,9 @@ import torch
 from pytest import approx
 
 import lcm
+from lcm.profiling.record import Kernel
+from lcm.profiling.traces.rebuild import rebuild
+from lcm.profiling.traces.trace import open_trace
 
 
 def times(cost):
@@ -264,3 +267,14 @@ def test_a_real_profile_of_the_cpu(tmp_path):
     assert {op.phase for op in cost.ops} == {"forward", "backward", "optimizer"}
     assert 0 < linear.time_ms < cost.device_time_ms <= cost.time_ms
     assert cost.peak_memory_bytes > 64 * 32 * 4
+
+
+def test_a_rebuilt_step_keeps_its_kernels_and_an_ops_time_is_their_union(trace):
+    shapes = {"Input Dims": [[64, 64]] * 2, "Input type": ["float"] * 2, "Concrete Inputs": [""] * 2}
+    trace.op("aten::mm", 0, 20, runs=(30, 40), kernel="gemm", **shapes)
+    trace.add("cuda_runtime", "cudaLaunchKernel", 10, 3, correlation=1)
+    trace.add("kernel", "split-k", 60, 20, thread=8, correlation=1, device=0)
+    opened = open_trace(trace.save())
+    (timed,) = rebuild(opened, opened.device)
+    assert timed.kernels == (Kernel(0, "gemm", 0.04, 0.04), Kernel(0, "split-k", 0.02, 0.01))
+    assert timed.op_times_ms == (lcm.read_trace(trace.path).device_time_ms.value,) == (0.05,)
