@@ -1,12 +1,18 @@
 """`lcm measure`: run a program's step on this machine, and show what it cost."""
 
+import json
+from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from lcm.cli.options import AllowOpsOption, ProgramArgument, ProgramOptions, StoreOption, store_path
 from lcm.cli.output import OutputOptions
+
+if TYPE_CHECKING:
+    from lcm.cost import Cost
+    from lcm.profiling.live import UserProgram
 
 
 def command(
@@ -42,4 +48,31 @@ def command(
         store=Default.STORE if store is None else store_path(store),
         **sampling,
     )
-    output.show(options.call(measuring, program))
+
+    def measured(*given: Any, **step: Any) -> "Cost":
+        return measuring(named_program(program, options, *given, **step), **step)
+
+    output.show(options.call(measured, program))
+
+
+def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) -> "UserProgram":
+    """What `options.call` gives for `name`, with the way in which a worker builds it again."""
+    from lcm.profiling.live import Builder, UserProgram
+
+    builder = Builder(f"{__name__}:build", json.dumps({"name": name, "options": asdict(options)}))
+    program, args, kwargs = given
+    return UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer"), builder)
+
+
+def build(name: str, options: dict[str, Any]) -> "UserProgram":
+    """A worker's way to the program that the command was given."""
+    from lcm.graph import Graph
+
+    chosen, built = ProgramOptions(**options), []
+
+    def keep(*given: Any, **step: Any) -> Graph:
+        built.append(named_program(name, chosen, *given, **step))
+        return Graph()
+
+    chosen.call(keep, name)
+    return built[0]

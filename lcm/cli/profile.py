@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from lcm.cli.measure import named_program
 from lcm.cli.options import AllowOpsOption, DeviceOption, ProgramOptions, StoreOption, store_path
 from lcm.errors import LcmError
 
@@ -133,7 +134,6 @@ def _summarise(tally: "Tally", skipped: Counter[str]) -> None:
 
 def _trace(options: ProgramOptions, name: str, device: "DeviceSpec") -> "tuple[Graph, UserProgram | None]":
     from lcm.graph import Graph
-    from lcm.profiling.live import UserProgram
     from lcm.tracing import as_graph
 
     live = None
@@ -141,7 +141,7 @@ def _trace(options: ProgramOptions, name: str, device: "DeviceSpec") -> "tuple[G
     def trace(program: Any, args: Any, kwargs: Any, **step: Any) -> Graph:
         nonlocal live
         if not isinstance(program, Graph):
-            live = UserProgram(program, args, kwargs, step["loss"], step["optimizer"])
+            live = named_program(name, options, program, args, kwargs, **step)
         return as_graph(program, args, kwargs, device, **step)
 
     return options.call(trace, name), live

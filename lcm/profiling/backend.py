@@ -3,15 +3,19 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
 from lcm.devices import DeviceSpec
+from lcm.devices.hosts import Host
 from lcm.devices.local import register_backend
 from lcm.errors import LcmError
 from lcm.profiling.plan import Watch
 from lcm.profiling.record import Method
+
+if TYPE_CHECKING:
+    from lcm.profiling.kineto import Profile
 
 
 class Workload(Protocol):
@@ -48,6 +52,8 @@ class Backend(ABC):
     """How `time_calls` takes its time."""
     repeatability: ClassVar[float] = 0.0
     """By what share two runs of the same work may differ, however close their samples are."""
+    profiles_kernels: ClassVar[bool] = False
+    """It has a `profile`."""
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -97,10 +103,25 @@ class Backend(ABC):
         self.synchronize()
         return (issued if self.synchronous else self.clock_ms()) - start, issued - start
 
+    def settle(self) -> None:  # noqa: B027
+        """Wait until earlier work no longer slows the device, before an op is timed alone."""
+
+    def rest(self, worked_ms: float) -> None:  # noqa: B027
+        """Pause after so much work on an op alone, if the device would slow down under a steady load."""
+
+    def profile(self, work: Callable[[], object], *, operators: bool = False) -> "Profile | None":
+        """The kernels that `work` launches, or None. It is asked in a process that takes no other times."""
+        return None
+
+    def probe_host(self) -> Host | None:
+        """The speed at which this process issues work, if the device has a probe of its own for that."""
+        return None
+
     def time_ops(self, work: Workload) -> tuple[Mapping[int, float], str | None]:
         """Each op's device time within one run, and a remark on how it was taken, if one is needed.
 
-        It is asked only of a device that is not `synchronous`, and in a process that takes no other times.
+        It is asked only of a device that is not `synchronous` and gives no `profile`, and in a process that
+        takes no other times.
         """
 
         def synchronized_clock_ms() -> float:

@@ -9,8 +9,7 @@ import torch
 
 from lcm.devices import DeviceSpec, local_cpu
 from lcm.profiling.backend import Backend, MemoryUse, Workload
-from lcm.profiling.kineto import profile_run
-from lcm.profiling.traces.attribution import enclosing
+from lcm.profiling.kineto import op_range, profiled, run_range
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -37,21 +36,21 @@ class CpuBackend(Backend):
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
     def watch_memory(self, work: Workload) -> MemoryUse:
-        profile = profile_run(work, cuda=False)
-        op_ids = list(profile.ops)
-        owners = enclosing(list(profile.ops.values()), [event for event, _ in profile.allocations])
+        def run() -> None:
+            work.reset()
+            with run_range(0):
+                work.run(op_range)
+
+        profile = profiled(run, cuda=False)
         held = peak = 0
-        op_peaks, op_ends = dict.fromkeys(op_ids, 0), dict.fromkeys(op_ids, 0)
-        for (event, change), owner in zip(profile.allocations, owners, strict=True):
-            if event.start_us >= profile.step.start_us:
+        for event, change in profile.allocations:
+            if event.start_us >= profile.runs[0].start_us:
                 peak = max(peak, held, held + change)
             held += change
-            if owner is not None:
-                op_id = op_ids[owner]
-                op_ends[op_id] += change
-                op_peaks[op_id] = max(op_peaks[op_id], op_ends[op_id])
         peak += work.resident_bytes
-        return MemoryUse(peak, peak, {op_id: op_peaks[op_id] - max(op_ends[op_id], 0) for op_id in op_ids})
+        spans = dict(profile.marks)
+        workspaces = profile.workspace_bytes(list(spans.values()))
+        return MemoryUse(peak, peak, dict(zip(spans, workspaces, strict=True)))
 
     def free_memory_bytes(self) -> int:
         return local_cpu.free_memory_bytes()

@@ -1,7 +1,8 @@
-"""The CUDA backend. It has not run on a GPU: tests/profiling/test_cuda.py is what it must pass there."""
+"""The CUDA backend. tests/profiling/test_cuda.py is what it must pass on a GPU."""
 
 import ctypes
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -10,10 +11,10 @@ import torch
 from torch import cuda
 
 from lcm.devices import DeviceSpec
+from lcm.devices.hosts import Host, local_host
 from lcm.devices.local_cuda import cuda_spec
 from lcm.profiling.backend import Backend, MemoryUse, Workload
-from lcm.profiling.kineto import profile_run
-from lcm.profiling.traces.attribution import attribute
+from lcm.profiling.kineto import Profile, profiled
 
 _CYCLES_A_MS = 2_000_000
 _ISSUE_MS = 0.04
@@ -22,14 +23,22 @@ _BUSY_ROUND_TRIP_MS = 0.5
 """An idle GPU answers in about 0.01 ms. A busy one first ends the other process's time slice."""
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 """From nvml.h: hardware slowdown, both thermal ones and the power brake. The power cap is normal."""
+_POWER_CAP = 0x4
+_REST_RATIO = 2.0
+"""Matmuls without a pause reach the power limit, at which an H100's clock sinks from 1,980 MHz to as little
+as 1,470. With this rest an op works a third of the time at most."""
+_MOST_REST_MS = 100.0
+_SETTLE_POLLS, _POLL_S = 50, 0.02
 
 
 class CudaBackend(Backend):
     synchronous = False
     op_method = "events"
     repeatability = 0.02
+    profiles_kernels = True
 
     _owns_process = False
+    _settles = True
 
     def spec(self) -> DeviceSpec:
         return cuda_spec(self.index)
@@ -75,13 +84,47 @@ class CudaBackend(Backend):
                 hold_ms += 2 * host_ms
         return device_ms, host_ms
 
+    def settle(self) -> None:
+        for _ in range(_SETTLE_POLLS * self._settles):
+            if not self._slowdowns() & _POWER_CAP:
+                return
+            time.sleep(_POLL_S)
+        self._settles = False  # This card reports the cap even at rest.
+
+    def rest(self, worked_ms: float) -> None:
+        """One spinning thread takes next to no power, and keeps the clocks from sinking to idle."""
+        with cuda.device(self.index):
+            _spin(min(_REST_RATIO * worked_ms, _MOST_REST_MS))
+        self.synchronize()
+
+    def profile(self, work: Callable[[], object], *, operators: bool = False) -> Profile | None:
+        def padded() -> None:
+            self._throw_away_kernels()
+            work()
+            self._throw_away_kernels()
+
+        profile = profiled(padded, cuda=True, operators=operators)
+        return profile if profile.activities else None
+
+    def probe_host(self) -> Host:
+        return local_host(self.spec())
+
     def time_ops(self, work: Workload) -> tuple[Mapping[int, float], str | None]:
-        profile = profile_run(work, cuda=True, lead_in=_throw_away_kernels)
-        if not profile.activities:
-            note = "The profiler (CUPTI) is refused here, so each op's time is from a pair of CUDA events."
-            return self._time_ops_with_events(work), note
-        found = attribute(list(profile.ops.values()), profile.calls, profile.activities)
-        return {op_id: found.time_ms(at) for at, op_id in enumerate(profile.ops) if not found.lost[at]}, None
+        pairs = {}
+
+        @contextmanager
+        def watch(op_id: int) -> Iterator[None]:
+            pairs[op_id] = start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+            _spin(3 * _ISSUE_MS)
+            start.record()
+            yield
+            end.record()
+
+        work.reset()
+        work.run(watch)
+        self.synchronize()
+        note = "The profiler (CUPTI) is refused here, so each op's time is from a pair of CUDA events."
+        return {op_id: start.elapsed_time(end) for op_id, (start, end) in pairs.items()}, note
 
     def watch_memory(self, work: Workload) -> MemoryUse:
         peaks = {"allocated_bytes": 0, "reserved_bytes": 0}
@@ -151,12 +194,16 @@ class CudaBackend(Backend):
         return statistics.median(trips_ms) > _BUSY_ROUND_TRIP_MS
 
     def throttled(self) -> bool:
+        return bool(self._slowdowns() & _SLOWDOWNS)
+
+    def _slowdowns(self) -> int:
+        """NVML's reasons for the present clock, as bits."""
         reasons = ctypes.c_ulonglong()
         if self._nvml:
             library, handle = self._nvml
             with suppress(AttributeError):
                 library.nvmlDeviceGetCurrentClocksThrottleReasons(handle, ctypes.byref(reasons))
-        return bool(reasons.value & _SLOWDOWNS)
+        return reasons.value
 
     @cached_property
     def _nvml(self) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
@@ -169,27 +216,11 @@ class CudaBackend(Backend):
                 return library, handle
         return None
 
-    def _time_ops_with_events(self, work: Workload) -> dict[int, float]:
-        pairs = {}
-
-        @contextmanager
-        def watch(op_id: int) -> Iterator[None]:
-            pairs[op_id] = start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-            _spin(3 * _ISSUE_MS)
-            start.record()
-            yield
-            end.record()
-
-        work.reset()
-        work.run(watch)
+    def _throw_away_kernels(self) -> None:
+        """The profiler can lose the records of the kernels at either end of its time."""
+        for _ in range(64):
+            _spin(0.03)
         self.synchronize()
-        return {op_id: start.elapsed_time(end) for op_id, (start, end) in pairs.items()}
-
-
-def _throw_away_kernels() -> None:
-    """The profiler can lose the records of its first kernels."""
-    for _ in range(64):
-        _spin(0.02)
 
 
 def _spin(time_ms: float) -> None:

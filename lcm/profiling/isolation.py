@@ -16,7 +16,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -28,10 +28,8 @@ from lcm.errors import first_line
 from lcm.profiling.backend import Backend
 from lcm.profiling.jobs import Job
 from lcm.profiling.lock import IN_USE, seconds_until
-from lcm.profiling.record import Failure, Measurement, outcome_from_json, outcome_to_json
+from lcm.profiling.record import Failure, Outcome, outcome_from_json, outcome_to_json
 from lcm.profiling.worker import ACCEPTED, READY
-
-Outcome = Measurement | Failure
 
 TIMED_OUT = Failure("timeout", "It did not finish in time.")
 
@@ -70,21 +68,25 @@ class Worker:
 
     def run(self, job: Job, end: float) -> Outcome:
         """The caller holds the device's lock."""
+        return self.run_batch([job], end)[0]
+
+    def run_batch(self, jobs: Sequence[Job], end: float) -> list[Outcome]:
+        """A crash or a hang is the outcome of them all."""
         with self._lock:
             for _ in range(2):  # It may have been leaving just now, for being idle or ruined.
                 if failure := self.wait_until_ready(end):
-                    return failure
+                    return [failure] * len(jobs)
                 try:
-                    if outcome := self._exchange(job, end):
-                        return outcome
+                    if outcomes := self._exchange(jobs, end):
+                        return outcomes
                 except queue.Empty:
                     self.stop()
-                    return TIMED_OUT
+                    return [TIMED_OUT] * len(jobs)
                 except BaseException:
                     self.stop()
                     raise
                 cause = self._end()
-            return Failure("refused", f"The worker takes no job. {cause}")
+            return [Failure("refused", f"The worker takes no job. {cause}")] * len(jobs)
 
     def stop(self) -> None:
         process, self._process, self._ready = self._process, None, False
@@ -129,14 +131,15 @@ class Worker:
         _pump(process, process.stdout, self._replies.put)
         self._log_reader = _pump(process, process.stderr, self._log.append)
 
-    def _exchange(self, job: Job, end: float) -> Outcome | None:
+    def _exchange(self, jobs: Sequence[Job], end: float) -> list[Outcome] | None:
         assert self._process is not None
         with suppress(BrokenPipeError):
-            print(job.to_json(), file=self._process.stdin, flush=True)
+            print(*map(Job.to_json, jobs), sep="\t", file=self._process.stdin, flush=True)
         if self._reply(end) != ACCEPTED:
             return None
-        reply = self._reply(end)
-        return outcome_from_json(reply) if reply else _crash(self._end())
+        if reply := self._reply(end):
+            return [outcome_from_json(text) for text in reply.split("\t")]
+        return [_crash(self._end())] * len(jobs)
 
     def _reply(self, end: float) -> str | None:
         return self._replies.get(timeout=seconds_until(end))
@@ -166,6 +169,10 @@ def stop_workers() -> None:
     for (owner, *_), worker in list(_workers.items()):
         if owner == os.getpid():
             worker.stop()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def import_path(backend: Backend) -> str | None:

@@ -4,7 +4,8 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
@@ -16,19 +17,28 @@ from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Op, Step, kinds
 from lcm.graph.graph import graph_of
 from lcm.profiling.backend import Backend, Stopwatch, Workload
-from lcm.profiling.record import CONTENDED, Failure, Measurement, program_from_json, program_to_json
+from lcm.profiling.kernels import NO_PROFILER, STEP_RUNS, profile_calls, profile_step
+from lcm.profiling.live import Builder
+from lcm.profiling.record import (
+    CONTENDED,
+    THROTTLED,
+    Failure,
+    Measurement,
+    Outcome,
+    program_from_json,
+    program_to_json,
+)
 from lcm.profiling.runner import Replay
-from lcm.profiling.sampling import Sample, Sampler, Sampling
+from lcm.profiling.sampling import PROBE_S, Sample, Sampler, Sampling
 from lcm.profiling.settings import torch_settings
 
-Live = Callable[[torch.device], Workload]
+Live = Callable[[Graph, torch.device], Workload]
 """Makes the program's own step on a device."""
 
 _OP_BUDGET_MS, _STEP_BUDGET_MS = 15.0, 500.0
 _OP_SAMPLE_MS, _STEP_SAMPLE_MS = 0.4, 2.0
 """Short work runs several times in one sample, so that the bookkeeping between samples does not show."""
 _MOST_RUNS = 32
-_PROFILED_RUNS = 3
 _FREE_SHARE = 0.9
 """Of the memory that is free, a worker takes this much at most."""
 _ROOMY_SHARE = 0.8
@@ -37,8 +47,9 @@ _ROOMY_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Job:
-    task: Literal["op", "step", "kernels"]
-    """An op alone, a whole step, or the device time of each op within a step."""
+    task: Literal["op", "step", "kernels", "batch", "check", "load", "warm"]
+    """To time an op alone or a whole step, or to profile a step or an op among others. The rest prepare for
+    those: they check that the device is idle, build the program, or build it and run it once."""
     program: Op | Graph
     step: Step
     sampling: Sampling
@@ -47,6 +58,8 @@ class Job:
     memory_limit_bytes: int | None = None
     refuse_busy: bool = True
     time_left_s: float = math.inf
+    builder: Builder | None = None
+    """The program to run in place of the graph that was traced from it."""
 
     def to_json(self) -> str:
         plain = {"step": asdict(self.step), "sampling": asdict(self.sampling)}
@@ -56,46 +69,103 @@ class Job:
     def from_json(cls, text: str) -> "Job":
         job = json.loads(text)
         rich = {"step": Step(**job["step"]), "sampling": Sampling(**job["sampling"])}
-        return cls(**job | rich | {"program": program_from_json(job["program"])})
+        builder = job["builder"] and Builder(*job["builder"])
+        return cls(**job | rich | {"program": program_from_json(job["program"]), "builder": builder})
 
 
-def perform(
-    backend: Backend, job: Job, *, own_process: bool, live: Live | None = None
-) -> Measurement | Failure:
+def perform(backend: Backend, job: Job, *, own_process: bool, live: Live | None = None) -> Outcome:
     """Without a process of its own it must leave no trace, and so it does not measure memory."""
+    if job.builder:
+        live = partial(job.builder.workload, private=not own_process)
+    return _guarded(backend, job, lambda free_bytes: [_measure(backend, job, free_bytes, own_process, live)])[
+        0
+    ]
+
+
+def perform_batch(backend: Backend, jobs: Sequence[Job]) -> list[Outcome]:
+    """Ops alone, in a worker. They differ in nothing but their `program` and `step`, and fail together."""
+    outcomes = _guarded(backend, jobs[0], partial(_profile_ops, backend, jobs))
+    return outcomes if len(outcomes) == len(jobs) else outcomes * len(jobs)
+
+
+def _guarded(backend: Backend, job: Job, measure: Callable[[int], list[Outcome]]) -> list[Outcome]:
+    """What `measure` makes of the free bytes, flagged if it had a neighbour, or else its one failure."""
+    alone = job.task not in ("load", "warm")  # Those run beside other workers of ours.
     try:
-        busy = backend.busy()
+        busy = alone and backend.busy()
         if busy and job.refuse_busy:
-            return Failure("busy", "Another process keeps the device busy, so nothing was measured.")
+            return [Failure("busy", "Another process keeps the device busy, so nothing was measured.")]
         free_bytes = backend.free_memory_bytes()
         try:
-            measurement = _measure(backend, job, free_bytes, own_process, live)
+            outcomes = measure(free_bytes)
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
             crowded = (
                 busy or job.memory_limit_bytes is not None or free_bytes < _ROOMY_SHARE * job.device_bytes
             )
-            return Failure("out-of-memory", f"It ran out of memory: {first_line(error)}", crowded)
-        if (busy or backend.busy()) and CONTENDED not in measurement.flags:
-            return replace(measurement, flags=(*measurement.flags, CONTENDED))
-        return measurement
+            return [Failure("out-of-memory", f"It ran out of memory: {first_line(error)}", crowded)]
+        return _flagged(outcomes, CONTENDED) if busy or (alone and backend.busy()) else outcomes
     except LcmError as error:
-        return Failure("refused", str(error))
+        return [Failure("refused", str(error))]
     except Exception as error:
         where = "".join(f" at {note}" for note in getattr(error, "__notes__", ()) if note.startswith("op "))
-        return Failure("error", f"It failed{where}: {first_line(error)}")
+        return [Failure("error", f"It failed{where}: {first_line(error)}")]
 
 
-def _measure(
-    backend: Backend, job: Job, free_bytes: int, own_process: bool, live: Live | None
-) -> Measurement:
+def _flagged(outcomes: list[Outcome], flag: str) -> list[Outcome]:
+    return [
+        one if isinstance(one, Failure) or flag in one.flags else replace(one, flags=(*one.flags, flag))
+        for one in outcomes
+    ]
+
+
+@contextmanager
+def _as_traced(job: Job) -> Iterator[None]:
+    # No tensor of a replay requires a gradient, but some kernels save for backward only in grad mode.
+    with (
+        torch_settings(job.step, job.threads),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(job.step.train),
+    ):
+        yield
+
+
+def _limit_bytes(job: Job, free_bytes: int) -> int:
+    return min(int(_FREE_SHARE * free_bytes), job.memory_limit_bytes or 2**63)
+
+
+def _profile_ops(backend: Backend, jobs: Sequence[Job], free_bytes: int) -> list[Outcome]:
+    def calls() -> Generator[Callable[[], object], None, None]:
+        for job in jobs:
+            assert isinstance(job.program, Op)
+            with _as_traced(job):
+                yield Replay(graph_of(job.program), backend.device).first_op()
+
+    backend.limit_memory(_limit_bytes(jobs[0], free_bytes))
+    sampling = jobs[0].sampling
+    with closing(calls()) as each:
+        profiled = profile_calls(backend, each, sampling, _OP_BUDGET_MS * sampling.effort)
+    if profiled is None:
+        return [NO_PROFILER]
+    outcomes = [
+        replace(one, repeatability=backend.repeatability) if isinstance(one, Measurement) else one
+        for one in profiled
+    ]
+    return _flagged(outcomes, THROTTLED) if backend.throttled() else outcomes
+
+
+def _measure(backend: Backend, job: Job, free_bytes: int, own_process: bool, live: Live | None) -> Outcome:
+    if job.builder and job.task in ("load", "warm"):
+        job.builder.build()
+    if job.task in ("check", "load"):
+        return Measurement()
     end = time.monotonic() + job.time_left_s
     graph = job.program if isinstance(job.program, Graph) else graph_of(job.program)
-    limit_bytes = min(int(_FREE_SHARE * free_bytes), job.memory_limit_bytes or 2**63)
+    limit_bytes = _limit_bytes(job, free_bytes)
     # The real step's weights may be on the device already.
     room_bytes = (job.memory_limit_bytes or job.device_bytes) if live else limit_bytes
-    if (needed_bytes := _least_bytes(graph)) > room_bytes:
+    if (needed_bytes := least_bytes(graph)) > room_bytes:
         raise MemoryError(f"it needs at least {size(needed_bytes)}, and may take {size(room_bytes)}.")
     if own_process:
         backend.limit_memory(limit_bytes)
@@ -103,26 +173,31 @@ def _measure(
     sampler = Sampler(
         backend, job.sampling, _OP_BUDGET_MS if job.task == "op" else _STEP_BUDGET_MS, end, job.threads
     )
-    # No tensor of a replay requires a gradient, but some kernels save for backward only in grad mode.
-    with (
-        torch_settings(job.step, job.threads),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(job.step.train),
-    ):
-        work = live(backend.device) if live else Replay(graph, backend.device)
+    with _as_traced(job):
+        work = live(graph, backend.device) if live else Replay(graph, backend.device)
+        if job.task in ("warm", "kernels"):
+            work.reset()
+            work.run()
+            backend.synchronize()
         if job.task == "kernels":
-            return _time_kernels(backend, work, len(graph), own_process)
-        if isinstance(work, Replay) and job.task == "op":
-            measurement = _time_op(backend, work, sampler, job.sampling)
-        else:
+            return _time_kernels(backend, work, graph, own_process, live is not None)
+        if job.task == "step":
             measurement = _time_step(backend, work, sampler, job.sampling, graph)
+        elif isinstance(work, Replay):
+            measurement = (
+                _time_op(backend, work, sampler, job.sampling) if job.task == "op" else Measurement()
+            )
+        else:
+            return Measurement()
         memory = backend.watch_memory(work) if own_process else None
     measurement = replace(measurement, repeatability=backend.repeatability, live=live is not None)
+    if job.task == "step" and time.monotonic() + PROBE_S < end and (host := backend.probe_host()):
+        measurement = replace(measurement, host_python_ns=host.python_ns, host_launch_us=host.launch_us)
     if memory is None:
         return measurement
     if job.memory_limit_bytes and memory.peak_bytes > job.memory_limit_bytes:
         raise MemoryError(f"it took {size(memory.peak_bytes)}, and may take {size(job.memory_limit_bytes)}.")
-    if job.task == "op":
+    if isinstance(job.program, Op):
         return replace(measurement, workspace_bytes=memory.workspace_bytes.get(0))
     return replace(
         measurement,
@@ -136,6 +211,7 @@ def _measure(
 
 def _time_op(backend: Backend, work: Replay, sampler: Sampler, sampling: Sampling) -> Measurement:
     call = work.first_op()
+    backend.settle()
     last_ms = sampler.warm_up(call)
     count = 1 if last_ms is None else _runs_filling(_OP_SAMPLE_MS, last_ms)
     replay = backend.capture(_Unrolled(call, count)) if sampling.method == "graph-replay" else None
@@ -143,6 +219,7 @@ def _time_op(backend: Backend, work: Replay, sampler: Sampler, sampling: Samplin
     def take() -> Sample:
         nonlocal count
         device_ms, host_ms = backend.time_calls(replay, 1) if replay else backend.time_calls(call, count)
+        backend.rest(device_ms)
         sample = Sample(device_ms / count, host_ms / count)
         if not replay and last_ms is not None:  # A slow first call must not decide it for good.
             count = _runs_filling(_OP_SAMPLE_MS, max(device_ms, host_ms) / count)
@@ -191,22 +268,25 @@ def _time_step(
     return Measurement(
         _rounded([sample.time_ms for sample in samples]),
         statistics.median(_rounded([sample.host_time_ms for sample in samples])),
-        op_times_ms=on_device(graph, host_times) if backend.synchronous else (),
+        op_times_ms=_on_device(graph, host_times) if backend.synchronous else (),
         op_host_times_ms=host_times,
         flags=flags,
     )
 
 
-def _time_kernels(backend: Backend, work: Workload, op_count: int, own_process: bool) -> Measurement:
+def _time_kernels(backend: Backend, work: Workload, graph: Graph, own_process: bool, live: bool) -> Outcome:
     # A device's profiler can slow a process for good, so the user's gets the plain way.
+    if own_process and (step := profile_step(backend, work, graph, live=live)):
+        return replace(step, live=live)
+    if live or graph.step.compile:  # Neither lets a clock in between its ops.
+        return NO_PROFILER if own_process else Failure("refused", "Your own process is never profiled.")
     time_ops = backend.time_ops if own_process else partial(Backend.time_ops, backend)
-    work.run()
-    runs = [time_ops(work) for _ in range(_PROFILED_RUNS)]
-    notes = tuple({note: None for _, note in runs if note})
-    return Measurement(op_times_ms=_medians([times for times, _ in runs], op_count), notes=notes)
+    runs = [time_ops(work) for _ in range(STEP_RUNS)]
+    times_ms = _on_device(graph, _medians([times for times, _ in runs], len(graph)))
+    return Measurement(op_times_ms=times_ms, notes=tuple({note: None for _, note in runs if note}))
 
 
-def on_device(graph: Graph, times_ms: Sequence[float | None]) -> tuple[float | None, ...]:
+def _on_device(graph: Graph, times_ms: Sequence[float | None]) -> tuple[float | None, ...]:
     """These times, with 0 for the ops that give the device nothing to do."""
     return tuple(
         0.0 if kinds.is_free(node.op) else time for node, time in zip(graph.nodes, times_ms, strict=False)
@@ -225,7 +305,7 @@ def _rounded(times_ms: Sequence[float]) -> tuple[float, ...]:
     return tuple(round(time, 6) for time in times_ms)
 
 
-def _least_bytes(graph: Graph) -> int:
+def least_bytes(graph: Graph) -> int:
     """What it holds from the start, and the most that one op adds."""
     present = sum(item.size_bytes for item in graph.storages if item.allocated_at is None and not item.host)
     largest = 0 if graph.step.compile else max((node.op.output_bytes for node in graph.nodes), default=0)

@@ -1,63 +1,105 @@
-"""torch's profiler around one run, with a named range for each op."""
+"""torch's profiler around some runs, with a named range for each run and each op."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType, profiler
 
-from lcm.profiling.backend import Workload
-from lcm.profiling.traces.attribution import Event
+from lcm.profiling.traces.attribution import Event, enclosing
 
-_STEP = "lcm step"
+_RUN = "lcm run "
 _OP = "lcm op "
 
 
 class Profile(NamedTuple):
-    step: Event
-    ops: dict[int, Event]
+    """Host events are in order of time, and count as one thread's: autograd's runs while its caller waits."""
+
+    runs: dict[int, Event]
+    """Each `run_range`, by its number."""
+    marks: list[tuple[int, Event]]
+    """Each `op_range`, with its op's id."""
+    operators: list[Event]
+    """The dispatcher's ops and autograd's nodes. `args["shape"]` is that of the first argument."""
     calls: list[Event]
     """Into the CUDA runtime and driver."""
     activities: list[Event]
     """Kernels, copies and memsets."""
     allocations: list[tuple[Event, int]]
-    """The change in the host's allocated bytes, in order of time."""
+    """Each change in the device's allocated bytes."""
 
+    def during(self, number: int) -> "Profile":
+        """What the host did in this run, and the activities that came of it."""
+        run = self.runs[number]
 
-def profile_run(work: Workload, *, cuda: bool, lead_in: Callable[[], object] = tuple) -> Profile:
-    """With `cuda` it records the kernels, and without, the host's memory. `lead_in` runs first."""
-    with profiler.profile(
-        use_device="cuda" if cuda else None, use_kineto=True, profile_memory=not cuda
-    ) as run:
-        work.reset()
-        lead_in()
-        with profiler.record_function(_STEP):
-            work.run(lambda op_id: profiler.record_function(f"{_OP}{op_id}"))
-    assert run.kineto_results is not None
-    # The raw events: the tree that torch would build from them is slow, and links kernels less reliably.
-    return sort_events(run.kineto_results.events())
+        def inside(event: Event) -> bool:
+            return run.start_us <= event.start_us <= run.end_us
 
-
-def sort_events(raw_events: Sequence[Any]) -> Profile:
-    # Times since 1970 are too large for a float to hold to the microsecond's fraction.
-    origin_ns = min(raw.start_ns() for raw in raw_events)
-    step = Event(_STEP, 0, 0)
-    ops, calls, activities, allocations = {}, [], [], []
-    for raw in raw_events:
-        name = raw.name()
-        if name.startswith("aten::"):
-            continue
-        event = Event(
-            name, (raw.start_ns() - origin_ns) / 1e3, raw.duration_ns() / 1e3, 0, raw.correlation_id()
+        calls = list(filter(inside, self.calls))
+        launches = {call.correlation for call in calls}
+        return Profile(
+            {number: run},
+            [mark for mark in self.marks if inside(mark[1])],
+            list(filter(inside, self.operators)),
+            calls,
+            [activity for activity in self.activities if activity.correlation in launches],
+            [allocation for allocation in self.allocations if inside(allocation[0])],
         )
-        if raw.device_type() == DeviceType.CPU:
-            if name == "[memory]":
-                allocations.append((event, raw.nbytes()))
-            elif name == _STEP:
-                step = event
-            elif name.startswith(_OP):
-                ops[int(name.removeprefix(_OP))] = event
-            elif name.startswith("cu") and "::" not in name:
-                calls.append(event)
-        elif not (raw.is_user_annotation() or name.endswith((" Sync", " Wait Event")) or name == "[memory]"):
-            activities.append(event)
-    return Profile(step, ops, calls, activities, sorted(allocations, key=lambda item: item[0].start_us))
+
+    def workspace_bytes(self, spans: Sequence[Event]) -> list[int]:
+        """For each span, what it held at its peak, less what it held at its end."""
+        peaks, ends = [0] * len(spans), [0] * len(spans)
+        owners = enclosing(spans, [event for event, _ in self.allocations])
+        for (_, change), owner in zip(self.allocations, owners, strict=True):
+            if owner is not None:
+                ends[owner] += change
+                peaks[owner] = max(peaks[owner], ends[owner])
+        return [peak - max(end, 0) for peak, end in zip(peaks, ends, strict=True)]
+
+
+def run_range(number: int) -> AbstractContextManager[object]:
+    return profiler.record_function(f"{_RUN}{number}")
+
+
+def op_range(op_id: int) -> AbstractContextManager[object]:
+    return profiler.record_function(f"{_OP}{op_id}")
+
+
+def profiled(work: Callable[[], object], *, cuda: bool, operators: bool = False) -> Profile:
+    """With `cuda` it records kernels, and without, memory. `operators` adds those, and memory in any case."""
+    with profiler.profile(
+        use_device="cuda" if cuda else None,
+        use_kineto=True,
+        record_shapes=operators,
+        profile_memory=operators or not cuda,
+    ) as session:
+        work()
+    assert session.kineto_results is not None
+    # The raw events: the tree that torch would build from them is slow, and links kernels less reliably.
+    return sort_events(session.kineto_results.events(), cuda=cuda, operators=operators)
+
+
+def sort_events(raw_events: Sequence[Any], *, cuda: bool, operators: bool = False) -> Profile:
+    profile = Profile({}, [], [], [], [], [])
+    timed = sorted(((raw.start_ns(), raw) for raw in raw_events), key=lambda item: item[0])
+    for start_ns, raw in timed:
+        name, on_host = raw.name(), raw.device_type() == DeviceType.CPU
+        if on_host and "::" in name and not operators:
+            continue
+        # Times since 1970 are too large for a float to hold to the microsecond's fraction.
+        event = Event(name, (start_ns - timed[0][0]) / 1e3, raw.duration_ns() / 1e3, 0, raw.correlation_id())
+        if name == "[memory]":
+            if on_host != cuda:
+                profile.allocations.append((event, raw.nbytes()))
+        elif not on_host:
+            if not (raw.is_user_annotation() or name.endswith((" Sync", " Wait Event"))):
+                profile.activities.append(event)
+        elif "::" in name:
+            profile.operators.append(event._replace(args={"shape": tuple(next(iter(raw.shapes()), ()))}))
+        elif name.startswith(_RUN):
+            profile.runs[int(name.removeprefix(_RUN))] = event
+        elif name.startswith(_OP):
+            profile.marks.append((int(name.removeprefix(_OP)), event))
+        elif name.startswith(("cu", "hip")):
+            profile.calls.append(event)
+    return profile

@@ -1,9 +1,12 @@
 """The user's own step, run for real: the only way to see the time that its Python takes."""
 
+import json
+import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +22,29 @@ from lcm.tracing.layouts import spec_of
 from lcm.tracing.options import is_factory, loss_of, read_arguments, read_options
 
 
+class Builder(NamedTuple):
+    """How any process gets a program for itself, since none is ever pickled."""
+
+    function: str
+    """As "module:name". It returns a `UserProgram`."""
+    arguments: str
+    """Its keyword arguments, as JSON."""
+
+    def build(self) -> "UserProgram":
+        return _built(self)
+
+    def workload(self, graph: Graph, device: torch.device, *, private: bool) -> "UserStep":
+        return self.build().workload(graph, device, private=private)
+
+
+@lru_cache(maxsize=1)
+def _built(builder: Builder) -> "UserProgram":
+    return pkgutil.resolve_name(builder.function)(**json.loads(builder.arguments))
+
+
+forget_built = _built.cache_clear
+
+
 @dataclass(frozen=True)
 class UserProgram:
     """What was given to `lcm.capture`. The graph has the other step options."""
@@ -28,6 +54,7 @@ class UserProgram:
     kwargs: Mapping[str, Any] | None = None
     loss: Callable[[Any], Any] | None = None
     optimizer: Any = None
+    builder: Builder | None = None
 
     def workload(self, graph: Graph, device: torch.device, *, private: bool) -> "UserStep":
         """With `private` it will run in the user's own process, and so must write to nothing of theirs."""

@@ -10,6 +10,7 @@ from lcm.analytic.memory import context_bytes, replay
 from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.cost import describe_node, headroom
+from lcm.cost.units import percent
 from lcm.devices import DeviceLike, local_cpu
 from lcm.errors import LcmError
 from lcm.files import PathLike
@@ -24,6 +25,7 @@ from lcm.tracing import as_graph
 
 _TOLERANCE = 0.2
 _HOST_BOUND_SHARE = 0.75
+_NOTABLE_EXCESS = 0.1
 _FLAG_REASONS = {
     NOISY: "The samples are noisy: the machine may be busy with other work.",
     THROTTLED: "The device was throttled by heat or a power brake while it was measured.",
@@ -72,9 +74,13 @@ def measure(
     )
     measurer.require_local()
     options = {"train": train, "loss": loss, "optimizer": optimizer, "autocast": autocast, "compile": compile}
-    graph = as_graph(program, args, kwargs, measurer.device, **options)
+    # The command line gives a program that knows how a worker builds it.
+    user = (
+        program if isinstance(program, UserProgram) else UserProgram(program, args, kwargs, loss, optimizer)
+    )
+    graph = as_graph(user.program, user.args, user.kwargs, measurer.device, **options)
     if op_id is None:
-        live = None if isinstance(program, Graph) else UserProgram(program, args, kwargs, loss, optimizer)
+        live = None if isinstance(user.program, Graph) else user
         record = measurer.measure_graph(graph, live=live, fresh=True)
     elif type(op_id) is not int or not 0 <= op_id < len(graph):
         raise LcmError(f"Unknown op id {op_id!r}. The step has {len(graph)} ops, numbered from 0.")
@@ -126,8 +132,7 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
         ]
 
     workspaces = np.array([size or 0 for size in _by_op(graph, measured.op_workspace_bytes)])
-    known = len(measured.op_times_ms) == len(graph) and None not in measured.op_times_ms
-    device_ms = sum(filter(None, measured.op_times_ms)) if known else None
+    device_ms = _device_ms(graph, measured)
     waits = whole and device_ms is not None and device_ms < _HOST_BOUND_SHARE * whole.value
     wide = whole is None or whole.relative_half_width > _TOLERANCE
     return Cost(
@@ -147,6 +152,13 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
         _ops=ops,
         _memory=None if graph.step.compile else lambda: replay(graph, device, workspaces).profile(),
     )
+
+
+def _device_ms(graph: Graph, measured: Measurement) -> float | None:
+    if measured.kernels:
+        return sum(kernel.busy_ms for kernel in measured.kernels)
+    known = len(measured.op_times_ms) == len(graph) and None not in measured.op_times_ms
+    return sum(filter(None, measured.op_times_ms)) if known else None
 
 
 def _as_step(graph: Graph, alone: Measurement) -> Measurement:
@@ -180,6 +192,11 @@ def _reasons(graph: Graph, record: Record, measured: Measurement) -> list[str]:
         reasons.append("So few runs say nothing of their spread, so the interval is a guess.")
     if graph.step.compile and record.kind == "graph":
         reasons.append("The step was compiled, so its ops have no times of their own.")
+        if measured.kernels and measured.replayed_ops:
+            reasons.append("Its kernels are those of its graph, which Inductor may have fused differently.")
+    whole, device_ms = measured.time_ms, _device_ms(graph, measured)
+    if whole and whole.value and device_ms and (excess := device_ms / whole.value - 1) > _NOTABLE_EXCESS:
+        reasons.append(f"The ops were timed in other runs, and add up to {percent(excess)} more than that.")
     if record.device.local == "cpu" and local_cpu.is_virtual():
         reasons.append(
             "On a virtual machine that others share, later times can lie far outside the interval."

@@ -2,27 +2,48 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from lcm.devices import DeviceLike, resolve_device
+from lcm.devices.hosts import local_host
 from lcm.devices.local import registered_backend, split_name
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op, Step, kinds
-from lcm.profiling.record import COLD, CONTENDED, Failure, Measurement, Method, Record, ops_of, subject_of
-from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store, UnwritableStore
+from lcm.profiling.record import (
+    COLD,
+    CONTENDED,
+    Failure,
+    Measurement,
+    Method,
+    Outcome,
+    Record,
+    ops_of,
+    subject_of,
+)
+from lcm.profiling.sampling import PROBE_S, Sampling
+from lcm.profiling.store import EAGER_METHODS, Store, UnwritableStore
 
 if TYPE_CHECKING:
     from lcm.profiling.backend import Backend
-    from lcm.profiling.live import UserProgram
+    from lcm.profiling.jobs import Job
+    from lcm.profiling.live import Builder, UserProgram
 
 NO_MEASURE_VARIABLE = "LCM_NO_MEASURE"
 
 _OP_TIMEOUT_S, _STEP_TIMEOUT_S, _COMPILE_TIMEOUT_S = 30.0, 300.0, 900.0
 _NOT_TRIED = ("deadline", "busy", "refused")
+
+
+class Request(NamedTuple):
+    program: Op | Graph
+    step: Step
+    family: str = ""
+    trusted: bool = False
+    """It was not read from a file, so its custom ops may run."""
 
 
 def measuring_is_off() -> bool:
@@ -98,17 +119,30 @@ class Measurer:
         if self.store is None:
             return {}
         versions = self.versions if self.device.local else None
-        methods: tuple[Method, ...] = (
-            ("wall", "events") if self.sampling.method == "eager" else ("graph-replay",)
-        )
+        methods = EAGER_METHODS if self.sampling.method == "eager" else ("graph-replay",)
         found = self.store.lookup(map(subject_of, programs), self.device, step, versions, methods)
         return found if self.device.local else {key: one for key, one in found.items() if one.measurement}
 
-    def start(self, step: Step | None = None) -> None:
-        """Have the worker start in the background, while the caller does something else."""
-        from lcm.profiling.session import start_worker
+    def start(self, step: Step | None = None, *, for_batches: bool = False) -> None:
+        """Have the workers start in the background, while the caller does something else."""
+        from lcm.profiling import batches, session
 
-        start_worker(self.backend, step or Step())
+        session.start_worker(self.backend, step or Step())
+        if for_batches:
+            batches.start_workers(self.backend, self._batch_workers)
+
+    @property
+    def batch_size(self) -> int:
+        """How many ops `measure_ops` should be given at a time."""
+        from lcm.profiling.batches import OPS_A_WORKER
+
+        return OPS_A_WORKER * self._batch_workers or 1
+
+    @cached_property
+    def _batch_workers(self) -> int:
+        from lcm.profiling.batches import worker_count
+
+        return worker_count(self.backend, self.device)
 
     def measure_op(
         self,
@@ -121,67 +155,134 @@ class Measurer:
         fresh: bool = False,
     ) -> Record:
         """The op alone. It is `trusted`, and may be a custom one, if it was not read from a file."""
-        return self._record("op", op, step or Step(), trusted, deadline, family, fresh)
+        request = Request(op, step or Step(), family, trusted)
+        return self._answer(request, fresh) or self._measure(request, deadline)
+
+    def measure_ops(self, requests: Sequence[Request], *, deadline: float = math.inf) -> list[Record]:
+        """Ops alone. Where a profiler can take them as a batch, they get kernels and no host time."""
+        from lcm.profiling import batches
+        from lcm.profiling.session import Limits
+
+        records = [self._answer(request, fresh=False) for request in requests]
+        count = self._batch_workers
+        jobs = {
+            index: job
+            for index, request in enumerate(requests)
+            if count
+            and not (records[index] or self._refusal(request) or _compiles(request))
+            and batches.suits_a_batch(self.backend, job := self._job(request), count)
+        }
+        if jobs:
+            limits = Limits(deadline, self._timeout_s or _OP_TIMEOUT_S)
+            outcomes, spent_s = batches.conduct(self.backend, list(jobs.values()), count, limits)
+            measured = {
+                index: self._record(requests[index], outcome, spent_s / len(jobs), "kernels")
+                for index, outcome in zip(jobs, outcomes, strict=True)
+                if outcome
+            }
+            self._keep(*measured.values())
+            records = [measured.get(index, record) for index, record in enumerate(records)]
+        return [
+            record or self._measure(request, deadline)
+            for request, record in zip(requests, records, strict=True)
+        ]
 
     def measure_graph(
         self,
         graph: Graph,
         *,
-        live: "UserProgram | None" = None,
+        live: "UserProgram | Builder | None" = None,
         deadline: float = math.inf,
         family: str = "",
         fresh: bool = False,
     ) -> Record:
         """The whole step. With `live`, the program that the graph was traced from gives the step's time."""
-        return self._record("step", graph, graph.step, not graph.from_file, deadline, family, fresh, live)
+        request = Request(graph, graph.step, family, not graph.from_file)
+        return self._answer(request, fresh) or self._measure(request, deadline, live)
+
+    def _answer(self, request: Request, fresh: bool) -> Record | None:
+        """The record, if nothing has to run for it."""
+        self.require_local()
+        program = request.program
+        if all(map(kinds.is_free, ops_of(program))):
+            return self._record(request, _nothing(program))
+        known = None if fresh else self.stored([program], request.step).get(subject_of(program))
+        return known if known and _was_tried(known) else None
+
+    def _measure(
+        self, request: Request, deadline: float, live: "UserProgram | Builder | None" = None
+    ) -> Record:
+        from lcm.profiling import session
+
+        job = self._job(request)
+        usual_s = _OP_TIMEOUT_S if job.task == "op" else _STEP_TIMEOUT_S
+        timeout_s = self._timeout_s or (_COMPILE_TIMEOUT_S if _compiles(request) else usual_s)
+        outcome, spent_s = session.conduct(
+            self.backend, job, live, self._refusal(request), deadline, timeout_s
+        )
+        if isinstance(outcome, Measurement) and job.task == "step":
+            outcome = self._with_host(outcome, deadline)
+        record = self._record(request, outcome, spent_s)
+        self._keep(record)
+        return record
+
+    def _with_host(self, step: Measurement, deadline: float) -> Measurement:
+        """A device that is the host has no probe of its own, which each fork would have to repeat."""
+        if step.host_python_ns or self.backend.device.type != "cpu" or time.monotonic() + PROBE_S > deadline:
+            return step
+        return replace(step, host_python_ns=local_host(self.device).python_ns)
+
+    def _job(self, request: Request) -> "Job":
+        from lcm.profiling.jobs import Job
+        from lcm.profiling.session import threads_of
+
+        return Job(
+            "op" if isinstance(request.program, Op) else "step",
+            request.program,
+            request.step,
+            self.sampling,
+            threads_of(self.device),
+            self.device.memory_bytes,
+            self._memory_limit_bytes,
+            self._refuse_busy,
+        )
+
+    def _refusal(self, request: Request) -> Failure | None:
+        from lcm.profiling import allowlist
+
+        why = allowlist.refusal(ops_of(request.program), trusted=request.trusted, allow_ops=self._allow_ops)
+        return Failure("refused", why) if why else None
 
     def _record(
-        self,
-        task: Literal["op", "step"],
-        program: Op | Graph,
-        step: Step,
-        trusted: bool,
-        deadline: float,
-        family: str,
-        fresh: bool,
-        live: "UserProgram | None" = None,
+        self, request: Request, outcome: Outcome, spent_s: float = 0.0, method: Method | None = None
     ) -> Record:
-        from lcm.profiling import allowlist, session
-        from lcm.profiling.jobs import Job
+        program, step, family, _ = request
+        if self.sampling.method != "eager":
+            method = "graph-replay"
+        method = method or (self.backend.op_method if isinstance(program, Op) else "wall")
+        details = {"family": family, "spent_s": spent_s, "reusable": _is_reusable(outcome)}
+        return Record.of(program, self.device, self.versions, step, method, outcome, **details)
 
-        backend = self.backend
-        method = backend.op_method if task == "op" else "wall"
-        method = method if self.sampling.method == "eager" else "graph-replay"
-        record: Any = partial(Record.of, program, self.device, self.versions, step, method, family=family)
-        ops = ops_of(program)
-        if all(map(kinds.is_free, ops)):
-            return record(_nothing(program))
-        known = None if fresh else self.stored([program], step).get(subject_of(program))
-        if known and not (known.failure and known.failure.cause in _NOT_TRIED):
-            return known
-        why = allowlist.refusal(ops, trusted=trusted, allow_ops=self._allow_ops)
-        refusal = Failure("refused", why) if why else None
-        compiles = (task == "step" and step.compile) or any(op.name == kinds.FUSED for op in ops)
-        usual_s = _COMPILE_TIMEOUT_S if compiles else _OP_TIMEOUT_S if task == "op" else _STEP_TIMEOUT_S
-        limits = self.device.memory_bytes, self._memory_limit_bytes, self._refuse_busy
-        job = Job(task, program, step, self.sampling, session.threads_of(self.device), *limits)
-        outcome, spent_s = session.conduct(backend, job, live, refusal, deadline, self._timeout_s or usual_s)
-        result = record(outcome, spent_s=spent_s, reusable=_is_reusable(outcome))
-        if not (result.failure and result.failure.cause in _NOT_TRIED):
-            self._keep(result)
-        return result
-
-    def _keep(self, record: Record) -> None:
+    def _keep(self, *records: Record) -> None:
         try:
             if self.store is not None and not self.store.read_only:
-                self.store.put(record)
+                self.store.put(*filter(_was_tried, records))
         except UnwritableStore as error:
             if self._require_store:
                 raise
             self.store_error = str(error)
 
 
-def _is_reusable(outcome: Measurement | Failure) -> bool:
+def _was_tried(record: Record) -> bool:
+    return not (record.failure and record.failure.cause in _NOT_TRIED)
+
+
+def _compiles(request: Request) -> bool:
+    whole = isinstance(request.program, Graph) and request.step.compile
+    return whole or any(op.name == kinds.FUSED for op in ops_of(request.program))
+
+
+def _is_reusable(outcome: Outcome) -> bool:
     if isinstance(outcome, Measurement):
         return {CONTENDED, COLD}.isdisjoint(outcome.flags)
     return outcome.cause not in _NOT_TRIED and not outcome.circumstantial

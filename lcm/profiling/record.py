@@ -76,6 +76,8 @@ class Measurement:
     """The smallest cap on the allocator under which the step still ran."""
     context_bytes: int | None = None
     """What the process held on the device outside the allocator."""
+    replayed_ops: bool = False
+    """The samples are `live`, but the kernels and all that is given by op are from a replay of the graph."""
 
     @property
     def time_ms(self) -> Estimate | None:
@@ -104,6 +106,9 @@ class Failure:
     message: str
     circumstantial: bool = False
     """It may be another process's doing, as when that holds the memory or sends the signal."""
+
+
+Outcome = Measurement | Failure
 
 
 @dataclass(frozen=True)
@@ -260,6 +265,8 @@ def outcome_from_json(text: str) -> Measurement | Failure:
     values = _known(Measurement, values)
     if "kernels" in values:
         values["kernels"] = _kernels(**values["kernels"])
+    elif values.get("live") and values.get("op_times_ms"):  # Version 1 had no other way to them.
+        values.setdefault("replayed_ops", True)
     measurement = Measurement(**values)
     for name, value in values.items():
         numbers = value if isinstance(value, tuple) else (value,)

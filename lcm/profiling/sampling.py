@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from lcm.profiling.backend import Backend
 
 METHODS = ("eager", "graph-replay")
+PROBE_S = 1.0
+"""The host is probed only if so much time is left."""
 
 _NOISY_SPREAD = 0.15
 _TARGET_ERROR = 0.01
@@ -43,6 +45,10 @@ class Sample(NamedTuple):
     time_ms: float
     host_time_ms: float
     op_times_ms: Mapping[int, float] = {}
+
+
+def noise_flags(samples_ms: Sequence[float]) -> tuple[str, ...]:
+    return (NOISY,) if spread(samples_ms) > _NOISY_SPREAD else ()
 
 
 class Sampler:
@@ -99,8 +105,8 @@ class Sampler:
         if 2 * len(disturbed) > len(kept) and kept is everything:
             # One thread's wait can be taken off its time. Among several, it stalls the rest unseen.
             flags.append(NOISY if self._threads == 1 else CONTENDED)
-        elif spread([sample.time_ms for sample in kept]) > _NOISY_SPREAD:
-            flags.append(NOISY)
+        else:
+            flags += noise_flags([sample.time_ms for sample in kept])
         return kept, tuple(flags)
 
     def _done(self, calm: list[Sample], everything: list[Sample], spent_ms: float, last_ms: float) -> bool:

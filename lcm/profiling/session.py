@@ -1,120 +1,208 @@
-"""One measurement from start to end: which jobs it takes, which process runs each, and how they add up."""
+"""One measurement from start to end: which jobs it takes, and which process runs each.
+
+A profiler slows its process for good, so times and kernels come from two processes. A step goes one of two
+ways. If a worker can build the program, both build it. Otherwise they replay its graph, and the program
+itself is only timed: in a fork, or else in the caller's process.
+"""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from lcm.cost.units import duration
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, Step
 from lcm.profiling import isolation
 from lcm.profiling.allowlist import called, is_custom
 from lcm.profiling.backend import Backend
-from lcm.profiling.isolation import Outcome
-from lcm.profiling.jobs import Job, on_device, perform
-from lcm.profiling.live import UserProgram
+from lcm.profiling.jobs import Job, perform
+from lcm.profiling.live import Builder, UserProgram
 from lcm.profiling.lock import IN_USE, device_lock
-from lcm.profiling.record import NOISY, Failure, Measurement, ops_of
+from lcm.profiling.merging import with_kernels, with_live
+from lcm.profiling.record import Failure, Measurement, Outcome, ops_of
 from lcm.tracing.patches import random_state_kept
 
-_START_S = 300.0
-_LOCK_S = 900.0
-_NOTABLE_RATIO = 1.5
-_NOT_NEEDED = Failure("refused", "")
-"""For the graph of a compiled step that can run for real: it would add nothing but a second compilation."""
+START_S = 300.0
+LOCK_S = 900.0
+OUT_OF_TIME = Failure("deadline", "The time for measuring ran out.")
+
+_IMPORTS_S = 60.0
+"""What a worker may take, beyond a job's own timeout, to import a model's library."""
+_SHARED_MEMORY = 0.4
+"""A step whose storages add up to less than this share of the device can run in two workers at once."""
 
 
 def threads_of(device: DeviceSpec) -> int:
     return device.processors if device.local == "cpu" else torch.get_num_threads()
 
 
+def is_portable(backend: Backend, job: Job) -> bool:
+    """Whether a fresh interpreter has all that the job needs."""
+    return bool(isolation.import_path(backend)) and not any(map(is_custom, called(ops_of(job.program))))
+
+
+def worker_for(backend: Backend, step: Step, *, profiling: bool, number: int = 0) -> isolation.Worker:
+    # cuDNN keeps its plans whatever the flag says later.
+    benchmark = step.cudnn_benchmark and backend.device.type == "cuda"
+    return isolation.worker_for(backend, (profiling, benchmark, number))
+
+
 def start_worker(backend: Backend, step: Step) -> None:
     if isolation.import_path(backend):
-        _worker(backend, step, "op").start()
+        worker_for(backend, step, profiling=False).start()
 
 
 def conduct(
     backend: Backend,
     job: Job,
-    live: UserProgram | None,
+    live: UserProgram | Builder | None,
     refusal: Failure | None,
     deadline: float,
     timeout_s: float,
 ) -> tuple[Outcome, float]:
-    """The outcome, and the seconds that it took once a worker and the lock were had.
+    """The outcome, and the seconds that it took once the workers and the lock were had.
 
     A `refusal` says why the graph may not be run, which leaves the `live` program alone.
     """
     live = live if job.sampling.method == "eager" else None
     if refusal and not live:
         return refusal, 0.0
-    graph = job.program if isinstance(job.program, Graph) else None
-    portable = bool(isolation.import_path(backend)) and not any(map(is_custom, called(ops_of(job.program))))
-    profiled = graph is not None and not backend.synchronous and not job.step.compile
-    if live and job.step.compile and isolation.can_fork(backend, autograd=job.step.train):
-        refusal = _NOT_NEEDED
-    tasks = [] if refusal or not portable else [job.task, "kernels"] if profiled else [job.task]
-    workers = [_worker(backend, job.step, task) for task in tasks]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        if failure := worker.wait_until_ready(min(deadline, time.monotonic() + _START_S)):
-            return failure, 0.0
-
-    with device_lock(backend.identity(), min(deadline, time.monotonic() + _LOCK_S)) as held:
+    session = _Session(backend, job, live, refusal, Limits(deadline, timeout_s))
+    if failure := session.prepare():
+        return failure, 0.0
+    with device_lock(backend.identity(), min(deadline, time.monotonic() + LOCK_S)) as held:
         if not held:
             return IN_USE, 0.0
         start = time.monotonic()
-        run = partial(_run, backend, portable=portable, deadline=deadline, timeout_s=timeout_s)
-        outcome = refusal or run(job)
-        if graph is not None and profiled and isinstance(outcome, Measurement):
-            outcome = _with_kernels(outcome, run(replace(job, task="kernels")), graph)
-        if live and _is_worth_trying(job, outcome):
-            outcome = _with_live(outcome, run(job, live=live))
-        spent_s = time.monotonic() - start
-    return (_within_whole(outcome) if isinstance(outcome, Measurement) else outcome), spent_s
+        return session.measure(), time.monotonic() - start
 
 
-def _worker(backend: Backend, step: Step, task: str) -> isolation.Worker:
-    # A profiler slows its process for good, and cuDNN keeps its plans whatever the flag says later.
-    return isolation.worker_for(
-        backend, (task == "kernels", step.cudnn_benchmark and backend.device.type == "cuda")
-    )
+@dataclass(frozen=True)
+class Limits:
+    deadline: float
+    """A `time.monotonic()`. Missing it says nothing about the work."""
+    timeout_s: float
+    """For each job."""
+
+    def end(self) -> float:
+        """When a job that starts now must have ended."""
+        return min(self.deadline, time.monotonic() + self.timeout_s)
+
+    def explain(self, outcome: Outcome, end: float) -> Outcome:
+        """The outcome of a job that had until `end`. If it was stopped, this says by which limit."""
+        if outcome is not isolation.TIMED_OUT:
+            return outcome
+        if end == self.deadline:
+            return OUT_OF_TIME
+        return Failure("timeout", f"It did not finish within {self.timeout_s:g} s, and was stopped.")
+
+    def run(self, worker: isolation.Worker, job: Job) -> Outcome:
+        end = self.end()
+        if (left_s := end - time.monotonic()) <= 0:
+            return self.explain(isolation.TIMED_OUT, end)
+        return self.explain(worker.run(replace(job, time_left_s=left_s), end), end)
 
 
-def _run(
-    backend: Backend,
-    job: Job,
-    live: UserProgram | None = None,
-    *,
-    portable: bool,
-    deadline: float,
-    timeout_s: float,
-) -> Outcome:
-    now = time.monotonic()
-    end = min(deadline, now + timeout_s)
-    job = replace(job, time_left_s=end - now)
-    forks = isolation.can_fork(backend, autograd=live is not None and job.step.train)
-    step = None
-    if live and isinstance(job.program, Graph):
-        step = partial(live.workload, job.program, private=not forks)
+class _Session:
+    def __init__(
+        self,
+        backend: Backend,
+        job: Job,
+        live: UserProgram | Builder | None,
+        refusal: Failure | None,
+        limits: Limits,
+    ) -> None:
+        self._backend, self._job, self._limits = backend, job, limits
+        self._live, self._refusal = live, refusal
+        self._portable = is_portable(backend, job)
+        self._profiles = job.task == "step" and (
+            backend.profiles_kernels or not (backend.synchronous or job.step.compile)
+        )
+        builder = live.builder if isinstance(live, UserProgram) else live
+        self._builder = builder if self._portable and self._profiles else None
+        forks = isolation.can_fork(backend, autograd=job.step.train)
+        # The graph of such a step would add nothing but a second compilation.
+        self._only_live = bool(live) and job.step.compile and forks and not self._profiles
+        self._timer = worker_for(backend, job.step, profiling=False)
+        self._profiler = worker_for(backend, job.step, profiling=True)
 
-    def in_fork() -> Outcome:
-        backend.start()
-        if not live:
-            backend.standardize()
-        return perform(backend, job, own_process=True, live=step)
+    def prepare(self) -> Failure | None:
+        """All that needs no lock: workers start, and a program that must run here is built."""
+        replays = self._portable and not (self._refusal or self._only_live)
+        workers = [self._timer, self._profiler][: 1 + self._profiles] if replays or self._builder else []
+        for worker in workers:
+            worker.start()
+        if isinstance(self._live, Builder) and not self._builder:
+            with suppress(Exception):  # The job meets the same error, and reports it.
+                self._live = self._live.build()
+        end = min(self._limits.deadline, time.monotonic() + START_S)
+        return next(filter(None, (worker.wait_until_ready(end) for worker in workers)), None)
 
-    if end <= now:
-        outcome: Outcome = isolation.TIMED_OUT
-    elif portable and not live:
-        outcome = _worker(backend, job.step, job.task).run(job, end)
-    elif forks:
-        outcome = isolation.run_forked(in_fork, end)
-    else:
+    def measure(self) -> Outcome:
+        live = self._live
+        if self._builder:
+            built = self._built(replace(self._job, builder=self._builder))
+            if isinstance(built, Measurement) or built.cause in ("busy", "deadline"):
+                return built
+            if isinstance(live, Builder) or built.cause in ("crash", "timeout"):
+                return with_live(self._replayed(), built)
+        if self._only_live:
+            return self._run_here(self._job, live)
+        replayed = self._replayed()
+        if live and _is_worth_trying(self._job, replayed):
+            return with_live(replayed, self._run_here(self._job, live))
+        return replayed
+
+    def _built(self, job: Job) -> Outcome:
+        """The program itself, timed in one worker and profiled in the other."""
+        # Imports and cuDNN's plans take seconds in each process, so the two do that side by side.
+        first = replace(job, task="warm" if _can_share_device(job) else "load")
+        patient = replace(self._limits, timeout_s=self._limits.timeout_s + _IMPORTS_S)
+        if job.refuse_busy and isinstance(idle := self._run(replace(job, task="check")), Failure):
+            return idle
+        with ThreadPoolExecutor(1) as other:
+            other.submit(patient.run, self._profiler, first)
+            ready = patient.run(self._timer, first)
+        timed = ready if isinstance(ready, Failure) else self._run(job)
+        if isinstance(timed, Failure):
+            return timed
+        profiled = self._run(replace(job, task="kernels"))
+        if isinstance(profiled, Failure) and not (self._refusal or job.step.compile):
+            profiled = self._run(replace(self._job, task="kernels"))
+        return with_kernels(timed, profiled)
+
+    def _replayed(self) -> Outcome:
+        """The op or the graph, on stand-in values."""
+        timed = self._refusal or self._run(self._job)
+        if self._profiles and isinstance(timed, Measurement):
+            return with_kernels(timed, self._run(replace(self._job, task="kernels")))
+        return timed
+
+    def _run(self, job: Job) -> Outcome:
+        if not self._portable:
+            return self._run_here(job, None)
+        return self._limits.run(self._profiler if job.task == "kernels" else self._timer, job)
+
+    def _run_here(self, job: Job, live: UserProgram | Builder | None) -> Outcome:
+        """With what only this process has: in a fork of it, if the device allows one."""
+        backend, end = self._backend, self._limits.end()
+        job = replace(job, time_left_s=end - time.monotonic())
+        forks = isolation.can_fork(backend, autograd=live is not None and job.step.train)
+        step = partial(live.workload, private=not forks) if live else None
+
+        def in_fork() -> Outcome:
+            backend.start()
+            if not live:
+                backend.standardize()
+            return perform(backend, job, own_process=True, live=step)
+
+        if job.time_left_s <= 0:
+            return self._limits.explain(isolation.TIMED_OUT, end)
+        if forks:
+            return self._limits.explain(isolation.run_forked(in_fork, end), end)
         devices = [] if backend.device.type == "cpu" else [backend.device]
         with (
             random_state_kept(),
@@ -124,11 +212,16 @@ def _run(
         if devices:
             with suppress(RuntimeError):  # The outcome tells of a ruined context.
                 backend.release_memory()
-    if outcome is not isolation.TIMED_OUT:
         return outcome
-    if end == deadline:
-        return Failure("deadline", "The time for measuring ran out.")
-    return Failure("timeout", f"It did not finish within {timeout_s:g} s, and was stopped.")
+
+
+def _can_share_device(job: Job) -> bool:
+    """A library that times its candidates, or that is short of memory, would choose other kernels."""
+    assert isinstance(job.program, Graph)
+    total_bytes = sum(storage.size_bytes for storage in job.program.storages)
+    return total_bytes < _SHARED_MEMORY * job.device_bytes and not (
+        job.step.cudnn_benchmark or job.step.compile
+    )
 
 
 def _is_worth_trying(job: Job, replayed: Outcome) -> bool:
@@ -137,50 +230,3 @@ def _is_worth_trying(job: Job, replayed: Outcome) -> bool:
         return True
     # What crowded the worker out may be the user's own model, which the real step can share.
     return replayed.cause == "out-of-memory" and replayed.circumstantial and not job.memory_limit_bytes
-
-
-def _with_kernels(step: Measurement, kernels: Outcome, graph: Graph) -> Measurement:
-    if isinstance(kernels, Failure):
-        return replace(step, notes=(*step.notes, f"The ops' own times are not known. {kernels.message}"))
-    flags = tuple(dict.fromkeys(step.flags + kernels.flags))
-    times = on_device(graph, kernels.op_times_ms)
-    return replace(step, op_times_ms=times, notes=step.notes + kernels.notes, flags=flags)
-
-
-def _with_live(replayed: Outcome, live: Outcome) -> Outcome:
-    """The totals of the program itself, and the ops of its graph."""
-    if isinstance(live, Failure):
-        if isinstance(replayed, Failure):
-            return live
-        return replace(replayed, notes=(*replayed.notes, f"The program itself was not timed. {live.message}"))
-    if replayed is _NOT_NEEDED:
-        return live
-    if isinstance(replayed, Failure):
-        return replace(live, notes=(f"The ops' own times are not known. {replayed.message}",))
-    notes = replayed.notes + live.notes
-    if live.time_ms and replayed.time_ms and live.time_ms > replayed.time_ms * _NOTABLE_RATIO:
-        notes += (
-            f"Its graph alone takes {duration(replayed.time_ms.value)}. The rest is on the host: "
-            "Python, autograd, and on a CPU the page faults of this process's allocator.",
-        )
-    memory = replayed if live.peak_memory_bytes is None else live
-    return replace(
-        live,
-        peak_memory_bytes=memory.peak_memory_bytes,
-        reserved_memory_bytes=memory.reserved_memory_bytes,
-        op_times_ms=replayed.op_times_ms,
-        op_host_times_ms=replayed.op_host_times_ms,
-        op_workspace_bytes=replayed.op_workspace_bytes,
-        flags=tuple(dict.fromkeys([*live.flags, *(flag for flag in replayed.flags if flag != NOISY)])),
-        notes=notes,
-    )
-
-
-def _within_whole(measurement: Measurement) -> Measurement:
-    """The ops are timed in other runs than the whole. If those were slower, each op keeps its share."""
-    whole = measurement.time_ms
-    total_ms = sum(filter(None, measurement.op_times_ms))
-    if whole is None or total_ms <= whole.value:
-        return measurement
-    scale = whole.value / total_ms * (1 - 1e-9)
-    return replace(measurement, op_times_ms=tuple(time and time * scale for time in measurement.op_times_ms))

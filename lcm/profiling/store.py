@@ -25,6 +25,7 @@ VERSION = 2
 """Version 2 added fields to an outcome, such as its kernels, which a reader of version 1 takes for damage."""
 APPLICATION_ID = int.from_bytes(b"lcms")
 FAILURES_EXPIRE_S = 24 * 3600
+EAGER_METHODS: tuple[Method, ...] = ("wall", "events", "kernels")
 
 COLUMNS = {
     **dict.fromkeys(
@@ -104,14 +105,16 @@ class Store:
         device: DeviceSpec,
         step: Step,
         versions: Mapping[str, str] | None = None,
-        methods: Iterable[Method] = ("wall", "events"),
+        methods: Iterable[Method] = EAGER_METHODS,
     ) -> dict[str, Record]:
         """The best reusable record of each signature or hash that has one, recent failures included.
 
         Without `versions`, records of any library versions count, and the newest of equal quality wins.
+        The sum of a step's kernels, which a trace gives, is not the step's time and is never found.
         """
         wanted = tuple(methods)
         where = f"device = ? AND settings = ? AND quality > 0 AND method IN ({_marks(wanted)})"
+        where += " AND NOT (kind = 'graph' AND method = 'kernels')"
         values = [device_key(device), settings_key(step), *wanted]
         if versions is not None:
             where += " AND versions = ?"

@@ -1,5 +1,9 @@
-"""The worker process. Jobs arrive on stdin and outcomes leave on stdout, as one line of JSON each."""
+"""The worker process. Jobs arrive on stdin and outcomes leave on stdout, as lines of JSON.
 
+The jobs of a batch share a line, with tabs between them, and so do their outcomes.
+"""
+
+import gc
 import os
 import pkgutil
 import queue
@@ -8,9 +12,12 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
+import torch
+
 from lcm.profiling.backend import Backend
-from lcm.profiling.jobs import Job, perform
-from lcm.profiling.record import Failure, outcome_to_json
+from lcm.profiling.jobs import Job, perform, perform_batch
+from lcm.profiling.live import forget_built
+from lcm.profiling.record import Failure, Outcome, outcome_to_json
 
 READY, ACCEPTED = "ready", "accepted"
 IDLE_S = 60
@@ -30,14 +37,30 @@ def serve(backend_path: str, index: int) -> NoReturn:
         while True:
             line = jobs.get(timeout=IDLE_S)
             print(ACCEPTED, file=replies)
-            outcome = perform(backend, Job.from_json(line), own_process=True)
-            healthy = _recover(backend, check=isinstance(outcome, Failure))
-            if isinstance(outcome, Failure) and not healthy:
-                outcome = Failure("crash", outcome.message)
-            print(outcome_to_json(outcome), file=replies)
+            outcomes = _do(backend, [Job.from_json(text) for text in line.split("\t")])
+            healthy = _recover(backend, check=any(isinstance(one, Failure) for one in outcomes))
+            if not healthy:
+                outcomes = [
+                    Failure("crash", one.message) if isinstance(one, Failure) else one for one in outcomes
+                ]
+            print(*map(outcome_to_json, outcomes), sep="\t", file=replies)
             if not healthy:
                 break
     os._exit(0)
+
+
+def _do(backend: Backend, jobs: list[Job]) -> list[Outcome]:
+    job = jobs[0]
+    if job.task == "batch":
+        return perform_batch(backend, jobs)
+    outcome = perform(backend, job, own_process=True)
+    if job.builder and job.task != "check":
+        if job.task in ("step", "kernels") or isinstance(outcome, Failure):
+            forget_built()
+        if job.step.compile:  # After a few compilations of one function, Dynamo would leave it eager.
+            torch.compiler.reset()
+        gc.collect()  # Tensors that a program's cycles hold would count towards the next peak.
+    return [outcome]
 
 
 def _receive(jobs: queue.SimpleQueue[str]) -> NoReturn:

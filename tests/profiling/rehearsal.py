@@ -6,14 +6,20 @@ Python. It says nothing of what a GPU would do.
 
 import contextlib
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.autograd import DeviceType
 
 import lcm
+from lcm.devices.hosts import Host
 from lcm.profiling import cuda as backend
+from lcm.profiling import kineto
+from lcm.profiling.traces.operators import is_composite, is_view
 
 GIB = 2**30
+HOST = Host("pretended", 50.0, 8.0)
 
 
 class Event:
@@ -52,7 +58,30 @@ def pretended_cuda():
     return cuda
 
 
+def raw_event(name, start_ns, duration_ns, correlation=0, on=DeviceType.CPU, annotation=False, nbytes=0):
+    values = {"name": name, "start_ns": start_ns, "duration_ns": duration_ns, "correlation_id": correlation}
+    values |= {"device_type": on, "is_user_annotation": annotation, "nbytes": nbytes}
+    assert all(hasattr(torch._C._autograd._KinetoEvent, method) for method in values.keys() - {"nbytes"})
+    return SimpleNamespace(**{method: (lambda value=value: value) for method, value in values.items()})
+
+
+def with_pretended_kernels(events):
+    """Each op that does work launches one kernel, which has its name and lasts as long as it did."""
+    gpu, busy_until = DeviceType.CUDA, 0
+    yield raw_event("spin_kernel", min(event.start_ns() for event in events), 1, -1, gpu)
+    for number, event in enumerate(sorted(events, key=lambda event: event.start_ns()), 1):
+        name, start, duration = event.name(), event.start_ns(), event.duration_ns()
+        yield raw_event(name, start, 0, on=gpu, nbytes=event.nbytes()) if name == "[memory]" else event
+        works = name.startswith("aten::") and not (is_composite(name) or is_view(name) or "empty" in name)
+        if works and start >= busy_until:
+            busy_until = start + duration
+            yield raw_event("cudaLaunchKernel", start + duration // 2, 0, number)
+            yield raw_event(f"kernel of {name}", start, duration, number, gpu)
+
+
 class Rehearsal(backend.CudaBackend, name="rehearsal"):
+    """Its profiler is refused, as in some containers."""
+
     __module__ = "__main__"  # As if a script defined it, so that forks serve it and no worker has to start.
     device = torch.device("cpu")
 
@@ -64,9 +93,22 @@ class Rehearsal(backend.CudaBackend, name="rehearsal"):
 
     def start(self):
         backend.cuda = pretended_cuda()
+        backend.local_host = lambda spec: HOST
         torch._C._cuda_clearCublasWorkspaces = mock.Mock()
         super().start()
 
     def busy(self):
         super().busy()
         return False  # A pause of this process would pass for a neighbour on the GPU.
+
+
+class Profiled(Rehearsal, name="profiled"):
+    """It has a profiler, and workers serve it as they do a GPU."""
+
+    def spec(self):
+        return lcm.DeviceSpec("Profiled", "profiled", "cpu", 8 * GIB, 8.0, 2**20, 1, 0.5)
+
+    def start(self):
+        sort = kineto.sort_events
+        kineto.sort_events = lambda events, **options: sort([*with_pretended_kernels(events)], **options)
+        super().start()

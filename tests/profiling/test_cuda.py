@@ -1,20 +1,25 @@
-"""What the CUDA backend must show on an idle GPU, and the parts of it that need none."""
+"""What the CUDA backend must show on an idle GPU, and the parts of it that need none.
 
+On a GPU, run the first test first: pytest tests/profiling/test_cuda.py -k plain_timing_loop
+"""
+
+import statistics
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
-from torch.autograd import DeviceType
 
 import lcm
 from lcm.graph import Step
 from lcm.profiling import cuda as backend
-from lcm.profiling.kineto import sort_events
-from lcm.profiling.measurer import Measurer
+from lcm.profiling.jobs import Job, perform
+from lcm.profiling.measurer import Measurer, Request
 from lcm.profiling.sampling import Sampling
+from lcm.profiling.store import Store
 from tests.profiling import rehearsal
 from tests.profiling.records import matmul
 
@@ -37,11 +42,48 @@ def time_ms(op, **sampling):
     return Measurer("cuda", sampling=Sampling(effort=8, **sampling)).measure_op(op).measurement.time_ms.value
 
 
+def plain_loop_ms(model, x, train):
+    times_ms = []
+    for _ in range(40):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        with torch.set_grad_enabled(train):
+            output = model(x)
+        if train:
+            output.mean().backward()
+            model.zero_grad()
+        del output
+        torch.cuda.synchronize()
+        times_ms.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times_ms[10:])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("batch", "length", "train", "tolerance"),
+    [(32, 512, False, 0.1), (16, 512, True, 0.1), (1, 16, False, 0.2)],
+    ids=["device-bound inference", "device-bound training", "host-bound"],
+)
+def test_the_fallback_agrees_with_a_plain_timing_loop(tmp_path, batch, length, train, tolerance):
+    where = {"device": "cuda", "dtype": torch.float16}
+    layers = [nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, **where) for _ in range(4)]
+    model, x = nn.Sequential(*layers).train(train), torch.randn(batch, length, 1024, **where)
+    options = {"device": "cuda", "store": tmp_path / "store.db", "fallback": "always", "budget_s": 120}
+    options |= {"train": True, "loss": torch.mean} if train else {}
+
+    cost = lcm.predict(model, (x,), **options)
+    assert cost.time_ms.source == "measured", cost.reasons
+    assert cost.time_ms.value == pytest.approx(plain_loop_ms(model, x, train), rel=tolerance)
+    (step,) = Store(options["store"]).records(kind="graph")
+    assert step.measurement.live and step.measurement.kernels and step.measurement.host_launch_us
+    assert lcm.predict(model, (x,), **options).time_ms == cost.time_ms
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", LARGE_OPS)
 def test_repeats_agree_within_2_percent(name):
     op, _ = large_op(name)
-    times = [time_ms(op) for _ in range(4)][1:]  # The first brings the clocks up.
+    times = [time_ms(op) for _ in range(4)][1:]  # The first wakes an idle card.
     assert max(times) / min(times) < 1.02
 
 
@@ -53,6 +95,24 @@ def test_large_ops_agree_with_triton_within_5_percent(name):
     expected = do_bench(call, return_mode="median")
     assert time_ms(op) == pytest.approx(expected, rel=0.05)
     assert time_ms(op, method="graph-replay") == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.cuda
+def test_ops_in_a_batch_agree_with_their_event_pairs_within_5_percent():
+    ops = [matmul(8), *(large_op(name)[0] for name in LARGE_OPS)]
+    small, *large = Measurer("cuda").measure_ops([Request(op, Step()) for op in ops])
+    for op, record in zip(ops[1:], large, strict=True):
+        assert record.measurement.time_ms.value == pytest.approx(time_ms(op), rel=0.05)
+    assert small.method == "kernels" and small.measurement.kernels
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_cudnns_recurrent_backward_runs_alone(layer):
+    model, x = layer(64, 640, 2).half(), torch.empty(4, 32, 64, dtype=torch.float16)
+    graph = lcm.capture(model, (x,), device="cuda", train=True, loss=lambda y: y[0].sum())
+    (op,) = (node.op for node in graph.nodes if node.name == "aten._cudnn_rnn_backward")
+    assert Measurer("cuda").measure_op(op, graph.step).failure is None
 
 
 @pytest.mark.cuda
@@ -107,33 +167,25 @@ def test_graph_replay_is_its_own_method():
     assert (record.method, record.measurement.host_time_ms) == ("graph-replay", None)
 
 
-def raw(name, start_us, duration_us, correlation=0, on=DeviceType.CPU, annotation=False):
-    values = {
-        "name": name,
-        "correlation_id": correlation,
-        "device_type": on,
-        "is_user_annotation": annotation,
-    }
-    values |= {"start_ns": 1_800_000_000 * 10**9 + start_us * 1000, "duration_ns": duration_us * 1000}
-    assert all(hasattr(torch._C._autograd._KinetoEvent, method) for method in values)
-    return SimpleNamespace(**{method: (lambda value=value: value) for method, value in values.items()})
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(backend, "cuda", rehearsal.pretended_cuda())
+    return rehearsal.Rehearsal()
 
 
-def test_kernels_go_to_their_ops_and_an_op_with_a_lost_record_has_no_time(monkeypatch):
-    gpu = DeviceType.CUDA
-    events = [
-        raw("cudaLaunchKernel", 0, 2, 1),
-        raw("spin_kernel", 3, 20, 1, gpu),
-        *(raw(f"lcm op {op_id}", 10 + 10 * op_id, 9, 2, annotation=True) for op_id in range(3)),
-        raw("lcm op 0", 30, 12, 2, gpu, annotation=True),
-        raw("aten::mm", 11, 7, 3),
-        raw("cudaMemsetAsync", 12, 2, 2),
-        raw("Memset (Device)", 30, 1, 2, gpu),
-        raw("cuLaunchKernelEx", 15, 2, 3),
-        raw("gemm", 32, 10, 3, gpu),
-        raw("cudaStreamSynchronize", 22, 2, 4),
-        raw("Stream Sync", 42, 50, 4, gpu),
-        raw("cudaLaunchKernel", 32, 2, 5),
-    ]
-    monkeypatch.setattr(backend, "profile_run", lambda *args, **kwargs: sort_events(events))
-    assert rehearsal.Rehearsal().time_ops(None) == ({0: pytest.approx(0.011), 1: 0}, None)
+def test_an_op_alone_rests_twice_as_long_as_it_worked(gpu, monkeypatch):
+    monkeypatch.setattr(backend, "_spin", (spins_ms := []).append)
+    monkeypatch.setattr(gpu, "time_calls", lambda call, count: (0.4, 0.1))
+    job = Job("op", matmul(8), Step(), Sampling(1, 5), 1, rehearsal.GIB)
+    assert len(perform(gpu, job, own_process=False).samples_ms) == 5
+    assert [spin_ms for spin_ms in spins_ms if spin_ms] == [0.8] * 5
+
+
+@pytest.mark.parametrize(("capped_polls", "pauses"), [(0, 0), (3, 3), (10**6, backend._SETTLE_POLLS)])
+def test_it_waits_for_the_power_cap_to_lift_but_only_once_in_vain(gpu, monkeypatch, capped_polls, pauses):
+    reasons, slept = iter([backend._POWER_CAP] * capped_polls), []
+    monkeypatch.setattr(gpu, "_slowdowns", lambda: next(reasons, 0))
+    monkeypatch.setattr(backend, "time", SimpleNamespace(sleep=slept.append))
+    gpu.settle()
+    gpu.settle()
+    assert len(slept) == pauses and not gpu.throttled()

@@ -22,7 +22,7 @@ from lcm.graph import Step
 from lcm.graph.graph import graph_of
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.parquet import export, read_records
-from lcm.profiling.record import NO_OP, Failure, Kernel, Measurement, Record, subject_of
+from lcm.profiling.record import NO_OP, Failure, Kernel, Measurement, Record, outcome_from_json, subject_of
 from lcm.profiling.store import FAILURES_EXPIRE_S, VERSION, Store, UnwritableStore
 from tests.profiling.records import VERSIONS, matmul, record
 
@@ -285,6 +285,18 @@ def test_the_second_format_has_kernels_and_host_probes(name):
     assert step.kernels == (Kernel(0, "made-up gemm", 0.5, 0.5), Kernel(NO_OP, "made-up copy", 0.5, 0.25))
     assert (step.host_python_ns, step.host_launch_us) == (50.0, 8.0)
     assert (step.least_memory_bytes, step.context_bytes) == (2**21, 2**29)
+
+
+def test_the_ops_of_an_old_live_step_are_known_to_be_replayed():
+    old = '{"samples_ms": [2.0], "op_times_ms": [1.0], "live": true}'
+    assert outcome_from_json(old).replayed_ops
+    assert not outcome_from_json(old.replace("true", "false")).replayed_ops
+
+
+def test_an_ops_kernels_answer_for_it_but_those_of_a_traced_step_do_not(store):
+    op, graph = record(method="kernels"), record(8, method="kernels", kind="graph")
+    store.put(op, graph)
+    assert set(store.lookup([op.subject, graph.subject], H100, Step())) == {op.subject}
 
 
 def version_of(path):

@@ -3,7 +3,7 @@
 import json
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -29,25 +29,27 @@ class Worker:
 
     def connect(self, seconds: float) -> str:
         device, versions = self._station.connect(time.monotonic() + seconds)
-        return json.dumps([spec_to_json(device), versions])
+        return json.dumps([spec_to_json(device), versions, self._station.batch_size])
 
-    def measure(self, seconds: float, job: str) -> str:
-        record = self._station.measure(job_from_row(json.loads(job)), time.monotonic() + seconds)
-        return json.dumps(record.to_row())
+    def measure(self, seconds: float, jobs: str) -> str:
+        records = self._station.measure([*map(job_from_row, json.loads(jobs))], time.monotonic() + seconds)
+        return json.dumps([record.to_row() for record in records])
 
 
 class RayStation:
     def __init__(self, actor: Any) -> None:
         self.actor = actor
+        self.batch_size = 1
 
     def connect(self, deadline: float) -> Identity:
         # Only this call waits for a restart. A job goes back to the queue at once, for any worker to take.
         connect = self.actor.connect.options(max_task_retries=-1)
-        device, versions = _call(connect, min(deadline, time.monotonic() + _START_S))
+        device, versions, self.batch_size = _call(connect, min(deadline, time.monotonic() + _START_S))
         return Identity(spec_from_json(device), versions)
 
-    def measure(self, job: Job, deadline: float) -> Record:
-        return Record.from_row(_call(self.actor.measure, deadline, json.dumps(job_to_row(job))))
+    def measure(self, jobs: Sequence[Job], deadline: float) -> list[Record]:
+        rows = _call(self.actor.measure, deadline, json.dumps([*map(job_to_row, jobs)]))
+        return [*map(Record.from_row, rows)]
 
 
 @contextmanager

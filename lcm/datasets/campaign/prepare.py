@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import itertools
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -23,6 +22,7 @@ from lcm.errors import LcmError, first_line
 from lcm.files import cache_dir, read_json, write_atomically
 from lcm.graph import Step
 from lcm.graph.format import MAX_BYTES
+from lcm.profiling.isolation import usable_cores
 from lcm.profiling.record import program_from_json, program_to_json, spec_from_json, spec_to_json
 
 Skip = Callable[[str], None]
@@ -33,8 +33,7 @@ _AHEAD_PER_PROCESS = 4
 
 def tracing_processes(kind: str) -> int:
     """A CPU under measurement must do nothing else. A GPU's host must keep cores free to issue its work."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 0 if kind == "cpu" else min(max(cores // 2 - 1, 0), 6)
+    return 0 if kind == "cpu" else min(max(usable_cores() // 2 - 1, 0), 6)
 
 
 def prepared(

@@ -1,4 +1,4 @@
-"""Running a campaign: stations take jobs from a queue, and store each result before they take the next."""
+"""Running a campaign: stations take jobs from a queue, and store the results before they take more."""
 
 import threading
 import time
@@ -12,12 +12,15 @@ from lcm.datasets.campaign.plan import Job
 from lcm.datasets.campaign.station import Identity, Station, StationLost
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
-from lcm.profiling.record import device_key, settings_key, subject_of, versions_key
+from lcm.graph import Graph
+from lcm.profiling.record import Record, device_key, settings_key, subject_of, versions_key
 from lcm.profiling.store import Store
 
 _ATTEMPTS = 3
 _HOPELESS = 10
 _BUSY_PAUSE_S = 1.0
+_LAST_S = 5.0
+"""A batch stops a little before the deadline. With less than this left, the time is up."""
 
 
 @dataclass
@@ -90,42 +93,53 @@ class Campaign:
             if key not in self._queues:
                 self._queues[key] = _Queue(self._source(identity.device))
             queue = self._queues[key]
-        while self._clock.left_s() > 0 and (job := queue.take()):
-            again = True
+        while self._clock.left_s() > 0 and (jobs := queue.take(station.batch_size)):
+            again = jobs
             try:
-                again = self._do(job, station, identity, queue)
+                again = self._do(jobs, station, identity, queue)
             except StationLost:
-                again = queue.count_attempt(job) < _ATTEMPTS
+                attempts = [(job, queue.count_attempt(job)) for job in jobs]
+                again = [job for job, count in attempts if count < _ATTEMPTS]
                 with self._lock:
                     self._tally.lost_workers += 1
-                if not again:
+                for job in (job for job, count in attempts if count >= _ATTEMPTS):
                     self._fail(f"{job.program.name}: Each worker that tried it died.")
                 return False
             finally:
-                queue.settle(job, again=again)
-            self._report(self._tally, job)
+                queue.settle(len(jobs), again)
+            self._report(self._tally, jobs[-1])
         return True
 
-    def _do(self, job: Job, station: Station, identity: Identity, queue: "_Queue") -> bool:
-        """Returns whether the job has to be done again."""
-        tally, name = self._tally, job.program.name
+    def _do(self, jobs: list[Job], station: Station, identity: Identity, queue: "_Queue") -> list[Job]:
+        """Returns those that have to be done again."""
+        if not (jobs := [job for job in jobs if self._is_due(job, identity)]):
+            return []
+        records = station.measure(jobs, self._clock.deadline)
+        self._clock.start()
+        self._store.put(*(record for record in records if record.reusable))
+        self._tally.waiting = any(record.failure and record.failure.cause == "busy" for record in records)
+        # Failures come last: a batch that holds one measurement is not hopeless.
+        results = sorted(zip(jobs, records, strict=True), key=lambda result: result[1].failure is not None)
+        again = [job for job, record in results if not self._count(job, record, queue)]
+        if self._tally.waiting:
+            time.sleep(min(_BUSY_PAUSE_S, self._clock.left_s()))
+        return again
+
+    def _is_due(self, job: Job, identity: Identity) -> bool:
         if self._store.lookup([subject_of(job.program)], identity.device, job.step, identity.versions):
             with self._lock:
-                tally.known += 1
+                self._tally.known += 1
             return False
-        if self._restarts[name] >= _ATTEMPTS:
-            self._fail(f"{name}: Not tried, as it has crashed or hung {_ATTEMPTS} times.")
+        if self._restarts[job.program.name] >= _ATTEMPTS:
+            self._fail(f"{job.program.name}: Not tried, as it has crashed or hung {_ATTEMPTS} times.")
             return False
+        return True
 
-        record = station.measure(job, self._clock.deadline)
-        self._clock.start()
-        if record.reusable:
-            self._store.put(record)
-        failure = record.failure
-        tally.waiting = busy = failure is not None and failure.cause == "busy"
-        if busy:
-            time.sleep(min(_BUSY_PAUSE_S, self._clock.left_s()))
-            return True
+    def _count(self, job: Job, record: Record, queue: "_Queue") -> bool:
+        """Returns whether the job is done with."""
+        tally, name, failure = self._tally, job.program.name, record.failure
+        if failure and failure.cause == "busy":
+            return False
         if failure and (record.reusable or failure.cause == "refused"):
             self._fail(f"{name}: {failure.message}")
             with self._lock:
@@ -134,12 +148,14 @@ class Campaign:
             with self._lock:
                 tally.ops += record.kind == "op"
                 tally.graphs += record.kind == "graph"
+        elif failure and failure.cause == "deadline" and self._clock.left_s() < _LAST_S:
+            self._clock.stop()
         elif self._clock.left_s():
             if queue.count_attempt(job) < _ATTEMPTS:
-                return True
+                return False
             with self._lock:
                 tally.disturbed += 1
-        return False
+        return True
 
     def _fail(self, why: str) -> None:
         tally = self._tally
@@ -162,22 +178,23 @@ class _Queue:
         self._changed = threading.Condition()
         self.done = False
 
-    def take(self) -> Job | None:
+    def take(self, batch_size: int) -> list[Job]:
+        """One graph, or up to so many ops. Graphs that lie among those ops come next."""
         with self._changed:
             while not self._closed:
-                if job := self._returned.popleft() if self._returned else self._next_new():
-                    self._taken += 1
-                    return job
+                if jobs := self._next_batch(batch_size):
+                    self._taken += len(jobs)
+                    return jobs
                 if not self._taken:
                     self.done = True
                     break
                 self._changed.wait()  # A job that is out may yet come back.
-        return None
+        return []
 
-    def settle(self, job: Job, *, again: bool) -> None:
+    def settle(self, count: int, again: Sequence[Job]) -> None:
         with self._changed:
-            self._taken -= 1
-            self._returned.extend([job] * again)
+            self._taken -= count
+            self._returned.extend(again)
             self._changed.notify_all()
 
     def count_attempt(self, job: Job) -> int:
@@ -191,6 +208,17 @@ class _Queue:
             self._closed = True
             self._jobs.close()
             self._changed.notify_all()
+
+    def _next_batch(self, size: int) -> list[Job]:
+        ops: list[Job] = []
+        graphs: list[Job] = []
+        while len(ops) < size and (job := self._returned.popleft() if self._returned else self._next_new()):
+            is_graph = isinstance(job.program, Graph)
+            if is_graph and not ops:
+                return [job]
+            (graphs if is_graph else ops).append(job)
+        self._returned.extendleft(reversed(graphs))
+        return ops
 
     def _next_new(self) -> Job | None:
         for job in self._jobs:

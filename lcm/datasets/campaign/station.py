@@ -1,19 +1,14 @@
 """A station: one device that a campaign measures on."""
 
-from collections.abc import Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Protocol, cast
-
-import torch
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from lcm.datasets.campaign.plan import Job
 from lcm.datasets.zoo import Variant
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph
-from lcm.profiling.backend import Workload
-from lcm.profiling.live import UserProgram
-from lcm.profiling.measurer import Measurer
+from lcm.profiling.measurer import Measurer, Request
 from lcm.profiling.record import Record
 from lcm.profiling.sampling import Sampling
 
@@ -30,12 +25,16 @@ class StationLost(LcmError):
 
 
 class Station(Protocol):
-    """One device that measures one job at a time. A deadline is a `time.monotonic()`."""
+    """One device that measures. A deadline is a `time.monotonic()`."""
+
+    batch_size: int
+    """It is known once it is connected."""
 
     def connect(self, deadline: float) -> Identity:
         """Wait until it is there. This is called again after it was lost."""
 
-    def measure(self, job: Job, deadline: float) -> Record: ...
+    def measure(self, jobs: Sequence[Job], deadline: float) -> list[Record]:
+        """One graph, or up to `batch_size` ops."""
 
 
 class LocalStation:
@@ -45,31 +44,17 @@ class LocalStation:
         self._measurer = Measurer(
             device, sampling=Sampling(effort=effort), timeout_s=timeout_s, allow_ops=allow_ops
         )
+        self.batch_size = 1
 
     def connect(self, deadline: float) -> Identity:
-        self._measurer.start()
+        self._measurer.start(for_batches=True)
+        self.batch_size = self._measurer.batch_size
         return Identity(self._measurer.device, self._measurer.versions)
 
-    def measure(self, job: Job, deadline: float) -> Record:
-        if isinstance(job.program, Graph):
-            with ThreadPoolExecutor(1) as builder:
-                live = job.original
-                if isinstance(live, Variant):
-                    live = cast(UserProgram, _Building(builder.submit(live.live)))
-                    # The model is built while a GPU replays its graph. A CPU must do one at a time.
-                    builder.shutdown(wait=self._measurer.device.kind == "cpu")
-                return self._measurer.measure_graph(
-                    job.program, live=live, deadline=deadline, family=job.family
-                )
-        return self._measurer.measure_op(
-            job.program, job.step, trusted=job.trusted, deadline=deadline, family=job.family
-        )
-
-
-class _Building(NamedTuple):
-    """Stands for a program until it is needed."""
-
-    program: Future[UserProgram]
-
-    def workload(self, graph: Graph, device: torch.device, *, private: bool) -> Workload:
-        return self.program.result().workload(graph, device, private=private)
+    def measure(self, jobs: Sequence[Job], deadline: float) -> list[Record]:
+        program, _, family, _, original = jobs[0]
+        if isinstance(program, Graph):
+            live = original.builder() if isinstance(original, Variant) else original
+            return [self._measurer.measure_graph(program, live=live, deadline=deadline, family=family)]
+        requests = [Request(job.program, job.step, job.family, job.trusted) for job in jobs]
+        return self._measurer.measure_ops(requests, deadline=deadline)

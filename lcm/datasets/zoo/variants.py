@@ -1,8 +1,9 @@
 """The zoo's families, and one way of running one of their models."""
 
+import json
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from lcm.datasets.weightless import weightless
 from lcm.datasets.zoo import small
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph
-from lcm.profiling.live import UserProgram
+from lcm.profiling.live import Builder, UserProgram
 from lcm.tracing import capture
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -140,6 +141,9 @@ class Variant:
         """The model itself, whose Python and autograd a graph's replay would leave out of the host's time."""
         return UserProgram(*self._build(), self.optimizer)
 
+    def builder(self) -> Builder:
+        return Builder(f"{__name__}:build", json.dumps(asdict(self)))
+
     def _build(self) -> tuple[Any, Any, Any, Any]:
         dtype = "fp32" if self.autocast else self.dtype
         if self.library == "small":
@@ -185,6 +189,10 @@ class Variant:
             "max_position_embeddings": 4096,
             **{key: sizes.get(value, value) for key, value in self._entry.config.items()},
         }
+
+
+def build(**fields: Any) -> UserProgram:
+    return Variant(**fields).live()
 
 
 @cache

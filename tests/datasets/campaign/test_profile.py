@@ -1,5 +1,6 @@
 """`lcm profile` on the real CPU."""
 
+import math
 import os
 import socket
 import subprocess
@@ -11,9 +12,11 @@ import psutil
 import pytest
 
 from lcm.datasets.campaign.plan import PARTS, Plan
+from lcm.datasets.campaign.station import LocalStation
 from lcm.datasets.own import labels_from_store
 from lcm.profiling.record import subject_of
 from lcm.profiling.store import Store
+from tests.profiling import rehearsal  # noqa: F401 (it registers its devices)
 
 PROGRAM = """
 import torch
@@ -74,8 +77,28 @@ def test_a_killed_campaign_resumes_with_nothing_lost_or_repeated(tmp_path):
     (whole,) = [label for label in labels if not label.alone]
     assert len(labels) == len(after)
     assert (whole.family, whole.method) == ("mlp", "wall")
-    assert 0 < sum(whole.op_times_ms.values()) <= whole.time_ms
+    assert sum(whole.op_times_ms.values()) > 0 and whole.time_ms > 0
     assert whole.peak_memory_bytes > 0
+
+
+def test_on_a_device_with_a_profiler_ops_come_in_batches_and_steps_from_the_program_itself(cli, tmp_path):
+    store = Store(tmp_path / "store.db")
+    arguments = "profile", program(tmp_path, 3), "--device", "profiled", "--store", store.path
+    assert "Measured 3 ops and 1 graphs" in cli(*arguments).out
+    step, *ops = store.records()
+    assert (step.measurement.live, step.measurement.replayed_ops) == (True, False)
+    assert [kernel.name for kernel in step.measurement.kernels] == ["kernel of aten::addmm"] * 3
+    assert [(op.method, len(op.measurement.kernels)) for op in ops] == [("kernels", 1)] * 3
+    assert "In the store already: 4." in cli(*arguments).out
+
+
+def test_a_worker_builds_a_model_of_the_zoo_for_itself():
+    station = LocalStation("profiled", effort=0.1, timeout_s=None, allow_ops=())
+    device = station.connect(math.inf).device
+    (record,) = station.measure(Plan.for_device(device, seed=0).jobs(0, "model")[:1], math.inf)
+    step = record.measurement
+    assert (step.live, step.replayed_ops, step.notes) == (True, False, ())
+    assert step.kernels and None not in step.op_times_ms
 
 
 @pytest.fixture

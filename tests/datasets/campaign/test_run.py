@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ from lcm.datasets.campaign.station import Identity, StationLost
 from lcm.devices import resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Op, Step
+from lcm.graph.graph import graph_of
 from lcm.profiling.record import Failure, Measurement, Record
 from lcm.profiling.store import Store
 
@@ -23,10 +25,10 @@ DISTURBED = Measurement((9.0,), flags=("contended",))
 class Station:
     """`script` gives what happens at some of its calls, by their number."""
 
-    def __init__(self, device="h100", script=(), lives=1, together=None):
+    def __init__(self, device="h100", script=(), lives=1, together=None, batch_size=1):
         self.identity = Identity(resolve_device(device), {"torch": "2"})
         self.script, self.lives, self.together = dict(script), lives, together
-        self.calls = []
+        self.calls, self.batches, self.batch_size = [], [], batch_size
 
     def connect(self, deadline):
         if not self.lives:
@@ -34,7 +36,11 @@ class Station:
         self.lives -= 1
         return self.identity
 
-    def measure(self, job, deadline):
+    def measure(self, jobs, deadline):
+        self.batches.append("".join(job.program.name for job in jobs))
+        return [self._record(job) for job in jobs]
+
+    def _record(self, job):
         if self.together and not self.calls:
             self.together.wait(30)
         outcome = self.script.get(len(self.calls), FINE)
@@ -52,7 +58,8 @@ def store(tmp_path):
 
 def conduct(store, *stations, names="abcdef", seconds=60, report=lambda tally, job: None):
     def source(device):
-        return (Job(Op(name), Step(), "family") for name in names)
+        programs = (replace(graph_of(Op(name)), name=name) if name.isupper() else Op(name) for name in names)
+        return (Job(program, Step(), "family") for program in programs)
 
     return Campaign(source, store, Clock(seconds), report).run(stations)
 
@@ -67,6 +74,23 @@ def test_a_job_is_measured_once_within_a_run_and_across_runs(store):
     tally = conduct(store, second)
     assert (first.calls, second.calls) == (list("ab"), list("cdef"))
     assert (tally.ops, tally.known, tally.finished) == (4, 2, True)
+
+
+def test_ops_go_in_batches_and_the_graphs_among_them_one_by_one(store):
+    station = Station(batch_size=3)
+    tally = conduct(store, station, names="AabBCcdeDf")
+    assert (station.batches, tally.ops, tally.graphs) == (["A", "abc", "B", "C", "def", "D"], 6, 4)
+
+
+def test_of_a_batch_only_what_was_disturbed_is_done_again(store):
+    station = Station(script={1: DISTURBED}, batch_size=4)
+    conduct(store, station)
+    assert (station.batches, stored(store)) == (["abcd", "bef"], "abcdef")
+
+
+def test_a_batch_that_begins_with_many_failures_is_not_hopeless(store):
+    station = Station(script=dict.fromkeys(range(11), Failure("error", "No.")), batch_size=12)
+    assert conduct(store, station, names="abcdefghijkl").ops == 1
 
 
 def test_a_failure_is_stored_and_the_rest_goes_on(store):
