@@ -10,6 +10,7 @@ import torch
 from lcm.devices import DeviceSpec, local_cpu
 from lcm.profiling.backend import Backend, MemoryUse, Workload
 from lcm.profiling.kineto import op_range, profiled, run_range
+from lcm.profiling.traces.attribution import enclosing
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -42,15 +43,20 @@ class CpuBackend(Backend):
                 work.run(op_range)
 
         profile = profiled(run, cuda=False)
+        op_ids = [op_id for op_id, _ in profile.marks]
+        owners = enclosing([span for _, span in profile.marks], [event for event, _ in profile.allocations])
         held = peak = 0
-        for event, change in profile.allocations:
+        op_peaks, op_ends = dict.fromkeys(op_ids, 0), dict.fromkeys(op_ids, 0)
+        for (event, change), owner in zip(profile.allocations, owners, strict=True):
             if event.start_us >= profile.runs[0].start_us:
                 peak = max(peak, held, held + change)
             held += change
+            if owner is not None:
+                op_id = op_ids[owner]
+                op_ends[op_id] += change
+                op_peaks[op_id] = max(op_peaks[op_id], op_ends[op_id])
         peak += work.resident_bytes
-        spans = dict(profile.marks)
-        workspaces = profile.workspace_bytes(list(spans.values()))
-        return MemoryUse(peak, peak, dict(zip(spans, workspaces, strict=True)))
+        return MemoryUse(peak, peak, {op_id: op_peaks[op_id] - max(op_ends[op_id], 0) for op_id in op_ids})
 
     def free_memory_bytes(self) -> int:
         return local_cpu.free_memory_bytes()

@@ -1,6 +1,6 @@
 """Measurements that a device's profiler gives: the kernels of a step, and those of many ops alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -9,8 +9,16 @@ from lcm.profiling.backend import Backend, Workload
 from lcm.profiling.kineto import Profile, op_range, run_range
 from lcm.profiling.record import NO_OP, Failure, Measurement
 from lcm.profiling.sampling import Sampling, noise_flags
-from lcm.profiling.traces.alignment import align, plain_name, working_names
-from lcm.profiling.traces.attribution import Event, as_kernels, attribute, busy_us, union_ms
+from lcm.profiling.traces.attribution import (
+    Event,
+    as_kernels,
+    attribute,
+    busy_us,
+    enclosing,
+    parents,
+    union_ms,
+)
+from lcm.profiling.traces.matching import OpTree, match
 
 NO_PROFILER = Failure("refused", "The profiler (CUPTI) is refused here.")
 _NO_KERNELS = Failure("error", "The profiler has no whole record of its kernels.")
@@ -40,7 +48,7 @@ def profile_step(backend: Backend, work: Workload, graph: Graph, *, live: bool) 
     lost = [attribute([*run.runs.values()], run.calls, run.activities).lost[0] for run in runs]
     whole = [run for run, missing in zip(runs, lost, strict=True) if missing == min(lost)]
     run = sorted(whole, key=lambda run: union_ms(run.activities))[(len(whole) - 1) // 2]
-    step = _live_step(run, graph) if run.operators else _labelled(run, dict(run.marks), graph)
+    step = _live_step(run, graph) if run.operators else _marked_step(run, graph)
     note = f"The profiler lost the records of {min(lost):,} kernels, so the device's time is too short."
     return replace(step, notes=(note,) if min(lost) else ())
 
@@ -88,41 +96,55 @@ def _alone(runs: Sequence[list[Event]], wanted: int) -> Measurement | Failure:
     return Measurement(samples_ms, flags=noise_flags(samples_ms), kernels=kernels)
 
 
-def _labelled(run: Profile, spans: dict[int, Event], graph: Graph) -> Measurement:
-    """`spans` says when the host issued each node. A compiled step has none."""
-    found = attribute(list(spans.values()), run.calls, run.activities)
-    launched = [(op_id, each) for op_id, owned in zip(spans, found.owned, strict=True) for each in owned]
+def _marked_step(run: Profile, graph: Graph) -> Measurement:
+    """A replay marks each op. Compiled code has no marks, so its kernels belong to no op."""
+    op_ids = [op_id for op_id, _ in run.marks]
+    found = attribute([span for _, span in run.marks], run.calls, run.activities)
+    launched = [(op_id, each) for op_id, owned in zip(op_ids, found.owned, strict=True) for each in owned]
     launched += [(NO_OP, each) for each in found.unattributed]
+    whole = [op_id for op_id, lost in zip(op_ids, found.lost, strict=True) if not lost]
+    step = _labelled(launched, whole, graph)
+    return step if op_ids else replace(step, op_times_ms=())
+
+
+def _live_step(run: Profile, graph: Graph) -> Measurement:
+    """The program marks nothing, so the ops that the profiler saw are matched to its graph's."""
+    ops = sorted(run.operators, key=lambda op: (op.start_us, -op.duration_us))
+    found = attribute(ops, run.calls, run.activities)
+    launches: list[tuple[int, Event | None]] = [(-1, each) for each in found.unattributed]
+    for row, (owned, lost) in enumerate(zip(found.owned, found.lost, strict=True)):
+        launches += [(row, each) for each in [*owned, *[None] * lost]]
+    rows = enclosing(ops, [event for event, _ in run.allocations])
+    tree = OpTree(
+        [op.name for op in ops],
+        parents(ops),
+        [op.args["shape"] for op in ops],
+        [op.duration_us for op in ops],
+        [row for row, _ in launches],
+        [(-1 if row is None else row, size) for row, (_, size) in zip(rows, run.allocations, strict=True)],
+    )
+    by_node = match(graph, tree).by_node
+    owners = {place: op_id for op_id, op in by_node.items() for place in op.kernels}
+    launched = [(owners.get(place, NO_OP), each) for place, (_, each) in enumerate(launches) if each]
+    whole = [op_id for op_id, op in by_node.items() if all(launches[place][1] for place in op.kernels)]
+    matched = [by_node.get(op_id) for op_id in range(len(graph))]
+    outermost = [op for op, parent in zip(ops, tree.parents, strict=True) if parent is None]
+    return replace(
+        _labelled(launched, whole, graph),
+        host_time_ms=sum(op.duration_us for op in outermost) / 1e3,
+        op_host_times_ms=tuple(max(op.host_us, 0) / 1e3 if op else None for op in matched),
+        op_workspace_bytes=tuple(op.workspace_bytes if op else None for op in matched),
+    )
+
+
+def _labelled(launched: Sequence[tuple[int, Event]], whole: Collection[int], graph: Graph) -> Measurement:
+    """Of the ops that do work, only the `whole` ones, whose kernels are all known, get a time."""
     kernels = as_kernels(launched, busy_us([activity for _, activity in launched]))
-    times_ms = {op_id: 0.0 for op_id, lost in zip(spans, found.lost, strict=True) if not lost}
+    times_ms = dict.fromkeys(whole, 0.0)
     for kernel in kernels:
         if kernel.op in times_ms:
             times_ms[kernel.op] = round(times_ms[kernel.op] + kernel.busy_ms, 6)
     op_times_ms = tuple(
         times_ms.get(op_id, 0.0 if kinds.is_free(node.op) else None) for op_id, node in enumerate(graph.nodes)
     )
-    return Measurement(op_times_ms=op_times_ms if spans else (), kernels=kernels)
-
-
-def _live_step(run: Profile, graph: Graph) -> Measurement:
-    """The profiler also lists the composites around an op, and the ops inside it."""
-    names = working_names(graph)
-    calls = _outermost(event for event in run.operators if plain_name(event.name) in names)
-    pairs = align(graph, [(call.name, call.args["shape"]) for call in calls])
-    spans = {op_id: calls[index] for op_id, index in pairs.items()}
-    workspaces = dict(zip(spans, run.workspace_bytes(list(spans.values())), strict=True))
-    host_ms = {op_id: span.duration_us / 1e3 for op_id, span in spans.items()}
-    return replace(
-        _labelled(run, spans, graph),
-        host_time_ms=sum(event.duration_us for event in _outermost(run.operators)) / 1e3,
-        op_host_times_ms=tuple(map(host_ms.get, range(len(graph)))),
-        op_workspace_bytes=tuple(map(workspaces.get, range(len(graph)))),
-    )
-
-
-def _outermost(events: Iterable[Event]) -> list[Event]:
-    found: list[Event] = []
-    for event in sorted(events, key=lambda event: (event.start_us, -event.duration_us)):
-        if not found or event.start_us + event.duration_us / 2 > found[-1].end_us:
-            found.append(event)
-    return found
+    return Measurement(op_times_ms=op_times_ms, kernels=kernels)

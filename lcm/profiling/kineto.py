@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType, profiler
 
-from lcm.profiling.traces.attribution import Event, enclosing
+from lcm.profiling.traces.attribution import Event
 
 _RUN = "lcm run "
 _OP = "lcm op "
@@ -20,7 +20,7 @@ class Profile(NamedTuple):
     marks: list[tuple[int, Event]]
     """Each `op_range`, with its op's id."""
     operators: list[Event]
-    """The dispatcher's ops and autograd's nodes. `args["shape"]` is that of the first argument."""
+    """The dispatcher's ops and autograd's nodes. `args["shape"]` is that of a first tensor argument."""
     calls: list[Event]
     """Into the CUDA runtime and driver."""
     activities: list[Event]
@@ -45,16 +45,6 @@ class Profile(NamedTuple):
             [activity for activity in self.activities if activity.correlation in launches],
             [allocation for allocation in self.allocations if inside(allocation[0])],
         )
-
-    def workspace_bytes(self, spans: Sequence[Event]) -> list[int]:
-        """For each span, what it held at its peak, less what it held at its end."""
-        peaks, ends = [0] * len(spans), [0] * len(spans)
-        owners = enclosing(spans, [event for event, _ in self.allocations])
-        for (_, change), owner in zip(self.allocations, owners, strict=True):
-            if owner is not None:
-                ends[owner] += change
-                peaks[owner] = max(peaks[owner], ends[owner])
-        return [peak - max(end, 0) for peak, end in zip(peaks, ends, strict=True)]
 
 
 def run_range(number: int) -> AbstractContextManager[object]:
@@ -95,7 +85,9 @@ def sort_events(raw_events: Sequence[Any], *, cuda: bool, operators: bool = Fals
             if not (raw.is_user_annotation() or name.endswith((" Sync", " Wait Event"))):
                 profile.activities.append(event)
         elif "::" in name:
-            profile.operators.append(event._replace(args={"shape": tuple(next(iter(raw.shapes()), ()))}))
+            profile.operators.append(
+                event._replace(args={"shape": tuple(next(iter(raw.shapes()), ())) or None})
+            )
         elif name.startswith(_RUN):
             profile.runs[int(name.removeprefix(_RUN))] = event
         elif name.startswith(_OP):

@@ -3,7 +3,10 @@
 import json
 import os
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import nn
@@ -13,12 +16,14 @@ import lcm
 from lcm.graph import Step
 from lcm.profiling import batches, isolation
 from lcm.profiling.kernels import profile_calls, profile_step
-from lcm.profiling.kineto import sort_events
+from lcm.profiling.kineto import Profile, sort_events
 from lcm.profiling.live import Builder, UserProgram
 from lcm.profiling.measurer import Measurer, Request
+from lcm.profiling.parquet import read_records
 from lcm.profiling.record import NO_OP, Kernel
 from lcm.profiling.sampling import Sampling
 from lcm.profiling.store import Store
+from lcm.profiling.traces.attribution import Event
 from tests.profiling import rehearsal, ticker
 from tests.profiling.records import matmul
 
@@ -204,3 +209,46 @@ def test_a_compiled_step_has_the_kernels_of_the_compiled_program(cli, tmp_path):
     assert (step.live, step.replayed_ops, step.op_times_ms) == (True, False, ())
     assert [(kernel.op, kernel.name) for kernel in step.kernels] == [(NO_OP, "kernel of aten::mm")]
     assert cost["device_time_ms"]["value"] == step.kernels[0].busy_ms
+
+
+def recorded_profile(folder, name):
+    """A step that was profiled on the H100, as the events that lcm's own profile of it would hold."""
+    ops, kernels = (
+        pq.read_table(folder / f"{table}.parquet", filters=[("run", "=", name)]).to_pylist()
+        for table in ("ops", "kernels")
+    )
+    # The recording's times are whole microseconds. Rows as a clock keep the nesting exact.
+    operators, open_ops = [], []
+    for row, op in enumerate([*ops, {"depth": 0}]):
+        while len(open_ops) > op["depth"]:
+            start = open_ops.pop()
+            operators[start] = operators[start]._replace(duration_us=row - start - 0.1)
+        if row < len(ops):
+            first = next(iter(json.loads(op["dims"])), [])
+            shape = tuple(first) if first and isinstance(first[0], int) else None
+            operators.append(Event(op["name"], row, 0, args={"shape": shape}))
+            open_ops.append(row)
+    calls = [Event("cudaLaunchKernel", each["op"] + 0.5, 0, 0, link) for link, each in enumerate(kernels)]
+    activities = [
+        Event(each["name"], each["start_us"], each["duration_ns"] / 1e3, 0, link)
+        for link, each in enumerate(kernels)
+    ]
+    return Profile({0: Event("run", -1, len(ops) + 1)}, [], operators, calls, activities, [])
+
+
+def test_the_kernels_of_a_real_autocast_step_on_an_h100_go_to_their_ops(public_data):
+    records = read_records(Path(lcm.__file__).parents[1] / "data" / "runs" / "h100.parquet")
+    record = next(one for one in records if one.step.train and one.step.autocast)
+    graph, profile = record.program(), recorded_profile(public_data / "runs" / "h100", record.name)
+    backend = SimpleNamespace(profile=lambda work, operators: profile)
+    step = profile_step(backend, Idle(), graph, live=True)
+    assert len(step.kernels) == len(profile.activities) > 100
+    assert sum(kernel.op == NO_OP for kernel in step.kernels) < 0.01 * len(step.kernels)
+    products = {graph.nodes[kernel.op].name for kernel in step.kernels if "nvjet" in kernel.name}
+    assert products and "aten._to_copy" not in products
+    casts = [
+        time_ms
+        for node, time_ms in zip(graph.nodes, step.op_times_ms, strict=True)
+        if node.name == "aten._to_copy"
+    ]
+    assert casts and all(casts)
