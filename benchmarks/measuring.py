@@ -1,6 +1,7 @@
 """What measuring costs, whether its intervals hold, and whether it agrees with a plain timing loop.
 
 Run it on an idle machine: python benchmarks/measuring.py [--device cuda]
+For the pace of one unbroken campaign: python benchmarks/measuring.py --campaign FILE
 """
 
 import argparse
@@ -15,10 +16,13 @@ from torch import nn
 
 import lcm
 from lcm.cost.text import table
+from lcm.graph.kinds import is_free
 from lcm.profiling.cpu import CpuBackend
 from lcm.profiling.parquet import read_records
+from lcm.profiling.record import ops_of
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
+SLOW_S = 0.25
 
 
 def programs() -> dict[str, tuple[nn.Module, torch.Tensor, bool]]:
@@ -93,9 +97,35 @@ def from_campaigns() -> None:
     print(table(rows), end="\n\n")
 
 
+def pace(path: Path) -> None:
+    """Where a campaign's time went. The ops of a batch share its seconds equally."""
+    records = sorted(read_records(path), key=lambda record: record.created_at)
+    span_s = records[-1].created_at - min(record.created_at - record.spent_s for record in records)
+    slow, quick, graphs = f"ops that took over {SLOW_S} s", "other ops", "graphs"
+    groups: dict[str, list[float]] = {slow: [], quick: [], graphs: []}
+    calls = set()
+    for record in records:
+        groups[graphs if record.kind == "graph" else slow if record.spent_s > SLOW_S else quick].append(
+            record.spent_s
+        )
+        if measured := record.measurement:
+            times_ms = measured.op_times_ms if record.kind == "graph" else [measured.time_ms]
+            timed = zip(ops_of(record.program()), times_ms, strict=False)
+            calls |= {op for op, time_ms in timed if time_ms is not None and not is_free(op)}
+    rows = [(title, f"{len(spent_s):,}", f"{sum(spent_s):.1f}") for title, spent_s in groups.items()]
+    between_s = span_s - sum(record.spent_s for record in records)
+    print(table([("", "count", "seconds"), *rows, ("between measurements", "", f"{between_s:.1f}")]))
+    ops = sum(record.kind == "op" and record.measurement is not None for record in records)
+    print(f"{ops / span_s:.1f} ops alone and {len(calls) / span_s:.1f} distinct calls a second")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
-    from_campaigns()
-    agreement(device)
+    parser.add_argument("--campaign", type=Path, help="a campaign's store or export")
+    options = parser.parse_args()
+    if options.campaign:
+        pace(options.campaign)
+    else:
+        from_campaigns()
+        agreement(options.device)

@@ -14,7 +14,9 @@ from lcm.cli.options import JsonOption, StoreOption, store_path, with_option_gro
 from lcm.errors import LcmError, unknown
 
 if TYPE_CHECKING:
-    from lcm.profiling.record import Record
+    from collections.abc import Sequence
+
+    from lcm.profiling.record import Kernel, Record
     from lcm.profiling.store import Store
 
 command = typer.Typer(help="List, forget, merge and export stored measurements.", rich_markup_mode=None)
@@ -176,8 +178,21 @@ def _describe(record: "Record") -> dict[str, Any]:
         "peak_memory_bytes": measured and measured.peak_memory_bytes,
         "workspace_bytes": measured and measured.workspace_bytes,
         "flags": measured.flags if measured else (),
+        "live": bool(measured and measured.live),
+        "host_python_ns": measured and measured.host_python_ns,
+        "host_launch_us": measured and measured.host_launch_us,
+        "kernels": _by_name(measured.kernels) if measured else [],
         "failure": record.failure and {"cause": record.failure.cause, "message": record.failure.message},
     }
+
+
+def _by_name(kernels: "Sequence[Kernel]") -> list[dict[str, Any]]:
+    times_ms: dict[str, list[float]] = {}
+    for kernel in kernels:
+        times_ms.setdefault(kernel.name, []).append(kernel.time_ms)
+    return [
+        {"name": name, "count": len(each), "time_ms": round(sum(each), 6)} for name, each in times_ms.items()
+    ]
 
 
 def _records(count: int) -> str:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lcm.devices import resolve_device
-from lcm.profiling.record import Failure
+from lcm.profiling.record import Failure, Kernel, Measurement
 from lcm.profiling.store import Store
 from tests.profiling.records import matmul, record
 
@@ -54,3 +54,14 @@ def test_a_bad_source_or_store_is_one_line_and_changes_nothing(cli, store, tmp_p
     for arguments in (["merge", store.path, tmp_path / "bad.db"], ["list"]):
         result = cli("store", *arguments, "--store", new)
         assert (result.code, result.err.count("\n"), new.exists()) == (1, 1, False)
+
+
+def test_the_json_listing_sums_a_records_kernels_by_name(cli, tmp_path):
+    kernels = Kernel(0, "gemm", 0.5, 0.5), Kernel(0, "reduce", 0.25, 0.125), Kernel(0, "gemm", 1.0, 1.0)
+    Store(tmp_path / "s.db").put(record(outcome=Measurement((2.0,), kernels=kernels, host_launch_us=8.0)))
+    (listed,) = json.loads(cli("store", "list", "--json", "--store", tmp_path / "s.db").out)
+    assert listed["kernels"] == [
+        {"name": "gemm", "count": 2, "time_ms": 1.5},
+        {"name": "reduce", "count": 1, "time_ms": 0.25},
+    ]
+    assert (listed["host_launch_us"], listed["live"]) == (8.0, False)
