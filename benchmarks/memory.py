@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lcm
 from lcm.analytic.memory import replay
 from lcm.analytic.workspace import workspace_priors
+from lcm.analytic.workspace.cuda import CUBLASLT_BYTES, cublas_workspaces, takes_cublaslt
 from lcm.cost.text import table
 from lcm.datasets.cache import load_labels
 from lcm.datasets.own import labels_from_store
@@ -127,9 +128,12 @@ def rises_bytes(checkout):
     for name, word, model, example in traced_programs():
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # The traces are of torch 2.6, which chose it.
             graph = lcm.capture(model.bfloat16().eval(), (example,), device=device)
-        result = replayed(graph, device)
+        # That version also took cuBLASLt's workspace anew for each call, where later ones keep it.
+        each_call = np.array([takes_cublaslt(node.op) * CUBLASLT_BYTES for node in graph.nodes])
+        result = replay(graph, device, workspace_priors(graph, device) + each_call)
         at_peak = result.profile().at_peak_bytes
-        kept = sum(at_peak[kind] for kind in ("parameter", "buffer", "input")) + 32 * 2**20  # and cuBLAS's
+        kept = sum(at_peak[kind] for kind in ("parameter", "buffer", "input"))
+        kept += sum(size for _, size in cublas_workspaces(graph, device))
         yield (
             name,
             measured_rise_bytes(next(Path(checkout).rglob(f"*{word}*.json*")), CUDA),

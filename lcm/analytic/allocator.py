@@ -29,14 +29,15 @@ def segment_bytes(size: int) -> int:
 
 
 class Pool:
-    """The small or the large blocks of one stream. Segments are never given back."""
+    """The small or the large blocks of one stream. Segments are kept until `empty_cache`."""
 
-    __slots__ = ("_free", "_least_remainder", "_size_from", "_start_before", "_top", "reserved_bytes")
+    __slots__ = ("_free", "_least_remainder", "_segments", "_size_from", "_start_before", "_top", "reserved_bytes")
 
     def __init__(self, small: bool) -> None:
         self.reserved_bytes = 0
         self._least_remainder = BLOCK_BYTES if small else SMALL_BYTES + 1
         self._top = 0
+        self._segments: dict[int, int] = {}
         # A free block is one integer, size above address, so that the best fit is a bisection.
         self._free: list[int] = []
         self._size_from: dict[int, int] = {}
@@ -53,6 +54,7 @@ class Pool:
         else:
             start, found = self._top, segment_bytes(size)
             self.reserved_bytes += found
+            self._segments[start] = found
             self._top += found + BLOCK_BYTES  # The gap keeps blocks of two segments from merging.
         remainder = found - size
         if remainder < self._least_remainder:
@@ -62,6 +64,18 @@ class Pool:
         self._size_from[rest] = remainder
         self._start_before[start + found] = rest
         return start, size
+
+    def has_room(self, size: int) -> bool:
+        """Whether a cached block can serve a rounded request."""
+        return bool(self._free) and self._free[-1] >> _ADDRESS_BITS >= size
+
+    def empty_cache(self) -> None:
+        """Give the driver back each segment of which no block is in use."""
+        for start, size in list(self._segments.items()):
+            if self._size_from.get(start) == size:
+                del self._free[bisect_left(self._free, size << _ADDRESS_BITS | start)]
+                del self._segments[start], self._size_from[start], self._start_before[start + size]
+                self.reserved_bytes -= size
 
     def release(self, start: int, size: int) -> None:
         """Take a block back, and merge it with its free neighbours."""

@@ -8,22 +8,15 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, Pool
+from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, Pool, segment_bytes
 from lcm.analytic.workspace.cuda import cublas_workspaces
+from lcm.analytic.workspace.kernels import resident_threads
 from lcm.cost import MemoryProfile
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, StorageKind
 
 WORKSPACE = "workspace"
 KINDS = (*get_args(StorageKind), WORKSPACE)
-
-# A multiprocessor's, by compute capability, where they are not 2,048 (the CUDA programming guide).
-_RESIDENT_THREADS: dict[tuple[int, int] | None, int] = {
-    (7, 5): 1024,
-    (8, 6): 1536,
-    (8, 9): 1536,
-    (12, 0): 1536,
-}
 
 Allocation = tuple[int, str, int | None, int | None, str, bool, object]
 """The fields of a `Storage`, whose kind may be WORKSPACE too."""
@@ -62,25 +55,35 @@ def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None 
 
     What a step leaves behind (its outputs and gradients) is dropped before the next one begins.
     """
-    allocations: list[Allocation] = list(graph.storages)
-    if workspace_bytes is not None:
-        users = np.flatnonzero(workspace_bytes >= 1)
-        allocations += [
-            (int(size), WORKSPACE, node, node, "", False, None)
-            for node, size in zip(users.tolist(), workspace_bytes[users].tolist(), strict=True)
-        ]
+    allocations = _allocations(graph, workspace_bytes)
     if device.kind == "cuda":
         return _replay_cached(graph, allocations, device)
     return _replay_plain(len(graph), allocations)
 
 
+def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> int:
+    """The smallest cap on the allocator under which the step runs, to half a percent.
+
+    It lies between the two peaks, because an allocator that is short gives its idle segments back and retries.
+    """
+    roomy = replay(graph, device, workspace_bytes)
+    failing, working = roomy.peak_bytes, roomy.reserved_bytes
+    while working - failing > max(working // 200, BLOCK_BYTES):
+        cap = (failing + working) // 2
+        if _runs_within(_schedule(graph, _allocations(graph, workspace_bytes), device), cap):
+            working = cap
+        else:
+            failing = cap
+    return working
+
+
 def context_bytes(device: DeviceSpec) -> int:
-    """What a process holds on the device outside the allocator. It is a rule of thumb: see docs/memory.md."""
+    """What a process that trains holds on the device outside the allocator. Inference holds a little less."""
     if device.kind != "cuda":
         return 0
-    threads = device.processors * _RESIDENT_THREADS.get(device.compute_capability, 2048)
-    # The driver sets memory aside for every thread that can be resident, and libraries load their kernels.
-    return threads * 2048 + 192 * MIB
+    # The driver sets memory aside for every thread that can be resident. The rest is as measured on an H100,
+    # and more than half of it is cuBLAS's handles for the forward and the backward thread.
+    return resident_threads(device) * 2048 + 232 * MIB
 
 
 def live_bytes(op_count: int, allocations: Iterable[Allocation]) -> list[int]:
@@ -90,6 +93,17 @@ def live_bytes(op_count: int, allocations: Iterable[Allocation]) -> list[int]:
         changes[0 if first is None else first + 1] += size
         changes[-1 if last is None else last + 2] -= size
     return list(accumulate(changes))
+
+
+def _allocations(graph: Graph, workspace_bytes: np.ndarray | None) -> list[Allocation]:
+    allocations: list[Allocation] = list(graph.storages)
+    if workspace_bytes is not None:
+        users = np.flatnonzero(workspace_bytes >= 1)
+        allocations += [
+            (int(size), WORKSPACE, node, node, "", False, None)
+            for node, size in zip(users.tolist(), workspace_bytes[users].tolist(), strict=True)
+        ]
+    return allocations
 
 
 def _replay_plain(op_count: int, allocations: list[Allocation]) -> Replay:
@@ -166,6 +180,30 @@ def _schedule(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -
             step.append((0 if first is None else first + 1) * moment + number)
             step.append((len(nodes) + 1 if last is None else last + 1) * moment + frees + number)
     return _Schedule(sizes, pools, set_up, sorted(step), frees)
+
+
+def _runs_within(schedule: _Schedule, cap_bytes: int) -> bool:
+    """Whether the first step and the next find room."""
+    sizes, pools, set_up, step, frees = schedule
+    every = set(pools.values())
+    blocks: dict[int, tuple[int, int]] = {}
+
+    def is_short(size: int) -> bool:
+        return sum(pool.reserved_bytes for pool in every) + segment_bytes(size) > cap_bytes
+
+    for event in (*sorted(set_up + step), *step):
+        number = event & (frees - 1)
+        pool, size = pools[number], sizes[number]
+        if event & frees:
+            pool.release(*blocks[number])
+            continue
+        if not pool.has_room(size) and is_short(size):
+            for other in every:
+                other.empty_cache()
+            if is_short(size):
+                return False
+        blocks[number] = pool.allocate(size)
+    return True
 
 
 def _first_update(graph: Graph) -> int:

@@ -4,11 +4,18 @@ from lcm.analytic.work import Work, work_of
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, Step
 
-_PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int8": "int8"}
+_PRECISIONS = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int8": "int8",
+    "float4_e2m1fn_x2": "fp4",
+}
 
 
 def precision_of(work: Work, device: DeviceSpec, step: Step) -> str:
-    """The op's arithmetic: "fp32", "tf32", "fp16", "bf16", "fp8", "int8", "fp64" or "other"."""
+    """The op's arithmetic: "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8", "fp64" or "other"."""
     precision = _PRECISIONS.get(work.dtype) or ("fp8" if work.dtype.startswith("float8") else "other")
     if precision == "fp32" and work.matrix_flops and device.tf32_tflops:
         allowed = step.cudnn_tf32 if work.kind in ("convolution", "rnn") else step.matmul_tf32
@@ -18,11 +25,13 @@ def precision_of(work: Work, device: DeviceSpec, step: Step) -> str:
 
 def peak_flops_per_ms(device: DeviceSpec, precision: str) -> float:
     """The device's rate for matrix products. Without a unit for the precision, the next best one runs it."""
+    fp8 = device.fp8_tflops or device.fp16_tflops
     rates = {
         "tf32": device.tf32_tflops,
         "fp16": device.fp16_tflops,
         "bf16": device.bf16_tflops,
-        "fp8": device.fp8_tflops or device.fp16_tflops,
+        "fp8": fp8,
+        "fp4": 2 * fp8 if fp8 and (device.compute_capability or (0, 0)) >= (10, 0) else fp8,
         "int8": device.int8_tops,
         "fp64": device.fp64_tflops or device.fp32_tflops / (2 if device.kind == "cpu" else 64),
     }

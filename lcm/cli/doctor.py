@@ -16,25 +16,33 @@ def command(
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    host_only: Annotated[bool, Option("--host-only", help="Only measure the host, in about a second.")] = False,
 ) -> None:
-    """Check this machine's backend against work whose cost is known."""
+    """Measure this machine as a host, and check its backend against work whose cost is known."""
+    from lcm.devices.hosts import SERVER, local_host
     from lcm.profiling.checkup import check_backend, check_store, default_device
     from lcm.profiling.measurer import Measurer
     from lcm.profiling.record import device_key
 
     measurer = Measurer(device or default_device())
     versions = {"lcm": lcm.__version__, **measurer.versions}
+    host = local_host(measurer.device)
     if not as_json:
-        print(f"{device_key(measurer.device)}: {', '.join(map(' '.join, versions.items()))}", flush=True)
+        print(f"{device_key(measurer.device)}: {', '.join(map(' '.join, versions.items()))}")
+        launch = f", a launch {host.launch_us:.1f} µs ({SERVER.launch_us})" if host.launch_us else ""
+        turn = f"{host.python_ns:.0f} ns (a typical server: {SERVER.python_ns:.0f})"
+        print(f"host: a turn of a Python loop takes {turn}{launch}", flush=True)
     findings = []
-    for checks in (check_backend(measurer.device), check_store(store_path(store))):
+    for checks in () if host_only else (check_backend(measurer.device), check_store(store_path(store))):
         for finding in checks:
             findings.append(finding)
             if not as_json:
                 print(f"{finding.verdict:<9}{finding.check:<15}{finding.detail}", flush=True)
     if as_json:
         checked = [finding._asdict() for finding in findings]
-        print(json.dumps({"device": measurer.device.name, "versions": versions, "checks": checked}, indent=2))
+        probes = {"python_ns": host.python_ns, "launch_us": host.launch_us}
+        document = {"device": measurer.device.name, "versions": versions, "host": probes, "checks": checked}
+        print(json.dumps(document, indent=2))
     if failed := [finding.check for finding in findings if finding.verdict == "failed"]:
         raise LcmError(
             f"These checks failed: {', '.join(failed)}. Do not rely on measurements until they pass."

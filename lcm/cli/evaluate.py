@@ -21,11 +21,11 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Report a bundle's error on families left out of its training, beside the baselines."""
-    from lcm.model.bundle import Bundle
-    from lcm.model.evaluation.display import as_text
-    from lcm.model.runs import evaluate
+    from lcm.model.bundle import load_bundle
+    from lcm.training.evaluation.bundles import evaluate
+    from lcm.training.evaluation.display import as_text
 
-    loaded = Bundle.load(bundle)
+    loaded = load_bundle(bundle)
     figures = loaded.provenance.get("figures") if recorded else evaluate(loaded, *data.examples(loaded))
     if not figures:
         raise LcmError("This bundle has no figures. Pass --data or --store to work some out.")

@@ -1,4 +1,4 @@
-"""`lcm import`: public measurements, or the user's own traces, as labels to train on."""
+"""`lcm import`: public measurements, recorded runs, or the user's own traces, as labels to train on."""
 
 import os
 from fnmatch import fnmatchcase
@@ -25,17 +25,22 @@ def command(
         Argument(
             metavar="SOURCE",
             help="all, timm, neusight, aiconfigurator, gpu-benchmark, pepr, tracelens, hta or kineto; "
-            "or trace, for your own torch.profiler traces.",
+            "trace, for your own torch.profiler traces; or runs, for a recording of whole steps.",
         ),
     ] = "all",
     paths: Annotated[
         list[Path] | None,
         Argument(
-            metavar="PATH", help="The source's checkout; for all, a folder of them; for trace, the files."
+            metavar="PATH",
+            help="The source's checkout; for all, a folder of them; for trace, the files; "
+            "for runs, the folder with programs.py, which is run as Python.",
         ),
     ] = None,
     out: Annotated[
-        Path | None, Option(help="The folder for labels and graphs. Default: in your cache.")
+        Path | None,
+        Option(
+            help="The folder for labels and graphs. Default: in your cache. For runs: an export to write."
+        ),
     ] = None,
     download: Annotated[
         bool, Option("--download", help="First get the pinned files that PATH lacks. PATH is then optional.")
@@ -61,11 +66,14 @@ def command(
     from lcm.datasets.public.sources import find_tables, import_tables
 
     source, paths = source.lower(), [path.expanduser() for path in paths or []]
+    public = {"download": download, "mirror": mirror, "table": table, "used": used}
     if source == "trace":
-        _refuse(
-            "a trace goes into --store", out=out, download=download, mirror=mirror, table=table, used=used
-        )
+        _refuse("a trace goes into --store", out=out, **public)
         _import_traces(paths, store, device, family)
+        return
+    if source == "runs":
+        _refuse("all runs are imported, as they were recorded", device=device, family=family, **public)
+        _import_runs(paths, store, out and out.expanduser())
         return
     _refuse("public measurements go into the folder --out", store=store, device=device, family=family)
     manifest = load_manifest()
@@ -91,7 +99,7 @@ def _checkouts(source: str, paths: list[Path], download: bool, manifest: "Manife
 
     if source != "all" and source not in manifest.sources:
         raise unknown(
-            "source", source, ["all", "trace", *manifest.sources], "`lcm import --help` lists them."
+            "source", source, ["all", "trace", "runs", *manifest.sources], "`lcm import --help` lists them."
         )
     if len(paths) > 1 or not (paths or download):
         raise LcmError(f"Give one PATH, as in `lcm import {source} PATH`, or use --download.")
@@ -135,6 +143,29 @@ def _import_traces(paths: list[Path], store: str | None, device: str | None, fam
         raise LcmError("A trace is imported into a store. Give --store a file, or leave it out.")
     for path in paths:
         print(*import_trace(path, target, device=device, family=family), sep="\n")
+
+
+def _import_runs(paths: list[Path], store: str | None, out: Path | None) -> None:
+    from lcm.datasets.runs.importing import matched_share, records_of_runs
+    from lcm.profiling.parquet import export
+    from lcm.profiling.store import Store
+
+    if len(paths) != 1:
+        raise LcmError("Give one PATH, the folder with programs.py, as in `lcm import runs PATH`.")
+    if out and store:
+        raise LcmError("Give either --store or --out.")
+    if out and (out.suffix != ".parquet" or out.exists()):
+        raise LcmError(f"For runs, --out names a new file that ends in .parquet, and {out} is none.")
+    if (target := out or store_path(store)) is None:
+        raise LcmError("Runs are imported into a store. Give --store a file, or leave it out.")
+    with progress() as report:
+        records = records_of_runs(paths[0], report)
+    if out:
+        export(records, out)
+    else:
+        Store(target).merge(records)
+    print(f"Imported {len(records):,} runs into {target}.")
+    print(f"The ops of their graphs hold {matched_share(records):.2%} of the kernels' time.")
 
 
 def _refuse(reason: str, **options: object) -> None:

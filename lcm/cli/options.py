@@ -130,6 +130,10 @@ class PredictorOptions:
     store: StoreOption = None
     bundle: BundleOption = None
     allow_ops: AllowOpsOption = None
+    host: Annotated[
+        str | None,
+        Option("--host", metavar="HOST", help="What issues the ops: server, local, or `lcm doctor --json`'s file."),
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """As keyword arguments of `lcm.Predictor`."""
@@ -140,6 +144,7 @@ class PredictorOptions:
             "budget_s": self.budget_s,
             "memory_limit_bytes": None if limit_gib is None else limit_gib * 2**30,
             "bundle": self.bundle,
+            "host": self.host,
             "allow_ops": self.allow_ops or (),
             **({} if self.store is None else {"store": store_path(self.store)}),
         }

@@ -17,9 +17,10 @@ from lcm.errors import LcmError
 if TYPE_CHECKING:
     from lcm.datasets.manifest import Manifest
     from lcm.model.bundle import Bundle
-    from lcm.model.crew import Report
-    from lcm.model.examples import Examples
-    from lcm.model.training import Plan
+    from lcm.model.v1 import BundleV1
+    from lcm.training.ensemble import TrainingPlan
+    from lcm.training.examples import Examples
+    from lcm.training.workers import Report
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,16 @@ class DataOptions:
     ] = None
     manifest: Annotated[Path | None, Option(metavar="FILE", help="Which tables are for testing only.")] = None
 
-    def examples(self, bundle: "Bundle | None") -> "tuple[Examples, Manifest]":
+    def examples(self, bundle: "Bundle | BundleV1 | None", workers: int = 1) -> "tuple[Examples, Manifest]":
         from lcm.datasets.manifest import load_manifest
-        from lcm.model.corpus import gather
-        from lcm.model.encoded import remembered
-        from lcm.model.examples import make_examples
+        from lcm.training.corpus import gather
+        from lcm.training.examples import make_examples
 
         manifest = load_manifest(self.manifest)
         labels = gather(self.data, self.store or (), manifest)
         with progress() as show:
-            known_as, report = bundle.known_as if bundle else None, partial(show, "Reading graphs")
-            return remembered(
-                labels, known_as, lambda: make_examples(labels, known_as=known_as, report=report)
-            ), manifest
+            known, report = bundle.known_devices if bundle else (), partial(show, "Reading graphs")
+            return make_examples(labels, known=known, workers=workers, report=report), manifest
 
 
 def command(
@@ -66,26 +64,35 @@ def command(
     ] = None,
     width: Annotated[int | None, Option(min=8, max=1024, help="Of the hidden layers. Default: 128.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**24, help="Default: the manifest's.")] = None,
-    jobs: Annotated[int, Option(min=1, help="How many members to train at once.")] = 1,
+    jobs: Annotated[int, Option(min=1, help="How many processes read graphs and train members.")] = 1,
     studies: Annotated[
-        bool, Option("--studies", help="Also train with some GPUs left out, and without message passing.")
+        bool, Option("--studies", help="Also train without message passing, and keep the studies.")
     ] = False,
     tracking: Annotated[bool, Option(help="Log to ./mlflow.db, or to MLFLOW_TRACKING_URI.")] = True,
 ) -> None:
     """Train a bundle, or fine-tune one. Killed while training, the same command goes on where it stopped."""
-    from lcm.model import finetuning
-    from lcm.model.bundle import Bundle, check_vacant
-    from lcm.model.evaluation.display import as_text
-    from lcm.model.fitting import Recipe
-    from lcm.model.runs import run_training, trainable
-    from lcm.model.tracking import MlflowTracker, Tracker
-    from lcm.model.training import Plan
+    from lcm.model.bundle import check_vacant, load_bundle, shipped
+    from lcm.model.v1 import BundleV1
+    from lcm.training import finetuning
+    from lcm.training.corpus import trainable
+    from lcm.training.ensemble import TrainingPlan
+    from lcm.training.evaluation.display import as_text
+    from lcm.training.fitting import Recipe
+    from lcm.training.runs import run_training
+    from lcm.training.tracking import MlflowTracker, Tracker
 
     out = out.resolve()
     check_vacant(out)
     if base and (folds or width or studies or seed is not None):
         raise LcmError("--from keeps the bundle's recipe. Leave out --folds, --width, --seed and --studies.")
-    start = Bundle.load(base) if base else None
+    start = load_bundle(base) if base else None
+    if isinstance(start, BundleV1):
+        print(
+            f"lcm: {base} is of version 1, which still predicts but cannot be trained further. This run starts "
+            "from lcm's own bundle, so give it all the measurements that the old one was trained on.",
+            file=sys.stderr,
+        )
+        start = shipped()
     # By default mlflow retries a dead server for minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
@@ -93,25 +100,25 @@ def command(
         MlflowTracker(lambda message: print("lcm:", message, file=sys.stderr)) if tracking else Tracker()
     )
 
-    examples, manifest = data.examples(start)
+    examples, manifest = data.examples(start, jobs)
     if start:
-        recipe = replace(finetuning.RECIPE, seed=start.seed, folds=len(start.members))
+        recipe = replace(finetuning.RECIPE, seed=start.seed, folds=start.folds)
     else:
         recipe = Recipe(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
     recipe = replace(recipe, steps=steps or recipe.steps, width=width or recipe.width)
-    plan = Plan(
-        examples, trainable(examples, manifest), recipe, manifest.left_out_gpus if studies else (), studies
+    plan = TrainingPlan(
+        examples, trainable(examples.labels, manifest), recipe, () if start else manifest.left_out_gpus, studies
     )
     with _training_progress(plan) as report:
-        figures, uri = run_training(plan, start, out, jobs, tracker, report, manifest.tuned_on)
+        figures, uri = run_training(plan, start, out, jobs, tracker, report, manifest)
     print(as_text(figures))
     print(f"\nWrote {out}." + (f" mlflow has it as {uri}." if uri else ""))
 
 
 @contextmanager
-def _training_progress(plan: "Plan") -> "Iterator[Report]":
+def _training_progress(plan: "TrainingPlan") -> "Iterator[Report]":
     done: dict[str, int] = {}
-    total = plan.recipe.steps * plan.recipe.folds * len(plan.ensembles)
+    total = plan.recipe.steps * plan.network_count
     with progress() as show:
 
         def report(name: str, curve: list[dict[str, float]]) -> None:

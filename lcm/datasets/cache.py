@@ -81,13 +81,13 @@ def load_labels(
     sources: Iterable[str] | None = None,
     *,
     wanted: Callable[[str, str], bool] | None = None,
-    ops_per_table: int | None = None,
+    ops_per_table: Callable[[str], int] | None = None,
     seed: int = 0,
 ) -> list[Label]:
     """The imported labels of `sources`, from the tables for which `wanted(source, table)` holds.
 
-    `ops_per_table` takes a seeded sample from each larger table of single ops. Labels of the same op share
-    one Graph. A whole model's graph stays on disk until `Label.graph` is called.
+    `ops_per_table(table)` is the size of a seeded sample from a table of single ops. Labels of the same op
+    share one Graph. A whole model's graph stays on disk until `Label.graph` is called.
     """
     root = Path(folder) if folder is not None else default_folder()
     paths = table_paths(root)
@@ -106,7 +106,7 @@ def load_labels(
     for (source, table), path in paths.items():
         if source in chosen and (wanted is None or wanted(source, table)):
             try:
-                rows = _read(path, ops_per_table, seed)
+                rows = _read(path, ops_per_table(table) if ops_per_table else None, seed)
                 labels += _labels(root, source, table, rows, graph_of_text)
             except (OSError, LookupError, TypeError, ValueError) as error:
                 raise LcmError(

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lcm.devices import DeviceSpec
+from lcm.devices.hosts import Host
 from lcm.graph import Graph, Step
-from lcm.profiling.record import Method
+from lcm.profiling.record import Kernel, Method
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Label:
     """What the source's own predictor said."""
     software: str = ""
     """What else the source says of its versions, such as "cu128" or "vllm 0.24.0"."""
+    kernels: tuple[Kernel, ...] = ()
+    host: Host | None = None
+    """The machine that issued the ops, if it was probed and they came from the program's own Python."""
+
+    @property
+    def is_sweep(self) -> bool:
+        """It is a run of independent calls, whose times matter one by one and not in sum."""
+        return self.family.startswith("sweep_")
 
     def graph(self) -> Graph:
         return self.program if isinstance(self.program, Graph) else Graph.load(self.program)

@@ -34,6 +34,7 @@ class Manifest:
     seed: int
     left_out_gpus: tuple[str, ...] = ()
     tuned_on: tuple[str, ...] = ()
+    test_families: tuple[str, ...] = ()
 
     def use(self, source: str, table: str) -> Use | None:
         """What a table is for, or None if it is not used. A source that is not listed is the user's own."""
@@ -57,7 +58,7 @@ def load_manifest(path: PathLike | None = None) -> Manifest:
     try:
         sources = {name: _source(**table) for name, table in document["sources"].items()}
         splits = document["splits"]
-        lists = (tuple(splits.get(name, ())) for name in ("left_out_gpus", "tuned_on"))
+        lists = (tuple(splits.get(name, ())) for name in ("left_out_gpus", "tuned_on", "test_families"))
         return Manifest(sources, int(splits["folds"]), int(splits["seed"]), *lists)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)

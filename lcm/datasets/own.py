@@ -11,6 +11,7 @@ from lcm.cost.units import duration, percent, size
 from lcm.datasets.families import family_of
 from lcm.datasets.label import Label
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
+from lcm.devices.hosts import Host
 from lcm.errors import LcmError, first_line
 from lcm.files import PathLike
 from lcm.graph import Op, Target
@@ -126,6 +127,7 @@ def _label(record: Record, measurement: Measurement, source: str) -> Label:
         workspaces = _by_node((measurement.workspace_bytes,))
     else:
         graph, family = replace(program, step=record.step), record.family or record.name
+    python_ns = measurement.host_python_ns if measurement.live else None
     return Label(
         source=source,
         table=f"{device_key(device)}/{record.kind}/{record.method}",
@@ -144,6 +146,8 @@ def _label(record: Record, measurement: Measurement, source: str) -> Label:
         op_host_times_ms=_by_node(measurement.op_host_times_ms),
         op_workspace_bytes=workspaces,
         alone=record.kind == "op",
+        kernels=measurement.kernels,
+        host=Host("recorded", python_ns, measurement.host_launch_us) if python_ns else None,
     )
 
 

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lcm.analytic.work import work_of
 from lcm.datasets.label import Label
 from lcm.errors import LcmError
+from lcm.graph import Op
+from lcm.graph.kinds import EXPERTS
 
 
 def family_folds(labels: Sequence[Label], folds: int = 5, seed: int = 0) -> dict[str, int]:
@@ -32,17 +35,25 @@ def family_folds(labels: Sequence[Label], folds: int = 5, seed: int = 0) -> dict
         }
 
 
-def matmul_folds(labels: Sequence[Label], folds: int = 5, seed: int = 0) -> np.ndarray:
-    """A (folds, labels) mask of the matmuls to leave out of training and to test on.
+def grid_folds(labels: Sequence[Label], folds: int = 5, seed: int = 0) -> np.ndarray:
+    """A (folds, labels) mask of the ops to leave out of training and to test on.
 
     The tables lie on a grid, where a random row has its neighbours in training. So each fold holds out whole
-    sizes: every row whose n or k is one of them. A row is therefore tested in one fold or in two.
+    sizes: a matmul's n or k, attention's context, or the hidden size of experts, which stands for a model.
+    A matmul is therefore tested in one fold or in two.
     """
     from sklearn.model_selection import KFold
 
-    sides = np.array([label.graph().nodes[0].op.inputs[-1].shape[-2:] for label in labels]).reshape(-1, 2)
+    sides = np.array([_grid_sizes(label.graph().nodes[0].op) for label in labels]).reshape(-1, 2)
     sizes = np.unique(sides)
     if len(sizes) < folds:
-        raise LcmError(f"{folds} folds need at least {folds} sizes of n and k, and there are {len(sizes)}.")
+        raise LcmError(f"{folds} folds need at least {folds} sizes in a table, and there are {len(sizes)}.")
     splits = KFold(folds, shuffle=True, random_state=seed).split(sizes)
     return np.array([np.isin(sides, sizes[held_out]).any(axis=1) for _, held_out in splits])
+
+
+def _grid_sizes(op: Op) -> tuple[int, int]:
+    work = work_of(op)
+    if work.kind == "attention":
+        return (op.inputs[1].shape[-2],) * 2
+    return (work.k, work.k) if op.name == EXPERTS else (work.k, work.n)

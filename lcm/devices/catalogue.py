@@ -18,7 +18,7 @@ _OPTIONAL = (
     *("tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "int8_tops", "fp64_tflops"),
     *("power_w", "link_gb_s"),
 )
-_FIELDS = ("version", "name", "aliases", "compute_capability", *_REQUIRED, *_OPTIONAL)
+_FIELDS = ("version", "name", "aliases", "compute_capability", "inline_ecc", *_REQUIRED, *_OPTIONAL)
 # Wider than any GPU, yet narrow enough to catch GiB for MiB, or bytes for GB.
 _SANE = {"memory_mib": (512, 2**24), "memory_bandwidth_gb_s": (10, 10**6), "cache_mib": (0.1, 10**4)}
 _SANE_OTHERWISE = (0.01, 10**6)
@@ -80,6 +80,8 @@ def _spec(short_name: str, table: dict[str, Any]) -> DeviceSpec:
         raise LcmError(f'compute_capability must look like "8.9", not {table["compute_capability"]!r}.')
     if not isinstance(aliases := table.get("aliases", []), list):
         raise LcmError(f"aliases must be a list of names, not {aliases!r}.")
+    if not isinstance(inline_ecc := table.get("inline_ecc", False), bool):
+        raise LcmError(f"inline_ecc must be true or false, not {inline_ecc!r}.")
     return DeviceSpec(
         name=" ".join(name.split()),  # Text from a web page may hold no-break spaces.
         short_name=short_name,
@@ -89,5 +91,6 @@ def _spec(short_name: str, table: dict[str, Any]) -> DeviceSpec:
         processors=math.ceil(numbers.pop("processors")),
         compute_capability=(int(capability[1]), int(capability[2] or 0)),
         aliases=tuple(map(str, aliases)),
+        inline_ecc=inline_ecc,
         **numbers,
     )

@@ -33,6 +33,8 @@ class DeviceSpec:
     aliases: tuple[str, ...] = ()
     local: str | None = None
     """The name to measure it under, such as "cuda:0", if it was asked for by a local name."""
+    inline_ecc: bool = False
+    """Its memory keeps check bits among the data, as GDDR5 and GDDR6 do with ECC on. That costs bandwidth."""
 
     def __str__(self) -> str:
         return self.name

@@ -34,6 +34,15 @@ FUSED = "lcm.fused"
 KERNEL = "lcm.kernel"
 """A user's own kernel, with the arguments `flops` and `bytes`."""
 COLLECTIVE_PREFIX = "collective."
+# The kernels of serving engines. `analytic.work.engines` makes their ops.
+QUANTIZED_LINEAR, PAGED_ATTENTION, EXPERTS = "lcm.quantized_linear", "lcm.paged_attention", "lcm.experts"
+_OWN_KINDS: dict[str, Kind] = {
+    FUSED: "fused",
+    KERNEL: "kernel",
+    QUANTIZED_LINEAR: "matmul",
+    PAGED_ATTENTION: "attention",
+    EXPERTS: "matmul",
+}
 
 # ATen names without the underscores at either end, and without "_backward", which shares its forward's kind.
 _NAMES: dict[Kind, str] = {
@@ -120,10 +129,8 @@ def is_free(op: Op) -> bool:
 def _kind_of_name(name: str) -> Kind:
     if name.startswith(COLLECTIVE_PREFIX):
         return "collective"
-    if name in (FUSED, KERNEL):
-        return "fused" if name == FUSED else "kernel"
     if not name.startswith("aten."):
-        return "other"
+        return _OWN_KINDS.get(name, "other")
     base = base_name(name)
     if base.startswith("foreach_"):
         return "optimizer"

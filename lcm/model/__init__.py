@@ -1,1 +1,1 @@
-"""The learned model: features, the GNN, training, calibration and the bundle."""
+"""The learned model, as far as answering needs it: features, the network, intervals and the bundle."""

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import math
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,14 @@ from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, read_bytes, read_json, write_atomically
 from lcm.model import registry
 from lcm.model.calibration import Calibration, Line, Spreads
-from lcm.model.network import Network, Shape, blank_network
-from lcm.model.setting import device_key
+from lcm.model.coverage import Coverage
+from lcm.model.host import HostModel
+from lcm.model.network import Network, Shape
+from lcm.model.setting import Tokens, device_key, known_as
+from lcm.model.v1 import BundleV1
 
 FORMAT = "lcm-bundle"
-VERSION = 1
+VERSION = 2
 """It covers the features and priors too: weights mean nothing without the inputs that trained them."""
 SHIPPED = Path(__file__).with_name("shipped")
 MAX_BYTES = 256 * 2**20
@@ -31,42 +34,41 @@ OpFolds = dict[str, dict[str, int]]
 """By device and signature, the folds of the single ops that go with a model's family."""
 
 _CARD, _WEIGHTS = "bundle.json", "weights.safetensors"
-_SAME_DEVICE = {"cpu": math.log(1.5), "cuda": math.log(1.1)}
 
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """One member for each cross-validation fold, so that every label was left out of one of them."""
+    """The network has a member for each cross-validation fold, so every label was left out of one of them."""
 
-    members: tuple[Network, ...]
+    network: Network
     tokens: tuple[str, ...]
     """By id. The first is the unknown token."""
+    coverage: Coverage = field(default_factory=Coverage)
     calibration: Calibration = field(default_factory=Calibration)
     devices: tuple[DeviceSpec, ...] = ()
     """The devices of its labels, with the specs that their features were made from."""
     family_folds: dict[str, int] = field(default_factory=dict)
     """The member that never saw each family."""
-    fold_spreads: tuple[dict[str, Spreads], ...] = ()
-    """For each fold, the spreads that the other folds call for. Coverage is checked with these."""
+    op_folds: OpFolds = field(default_factory=dict)
+    fold_calibrations: tuple[Calibration, ...] = ()
+    """For each fold, the calibration that the other folds call for. Figures are worked out with these."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """The data's hash, the recipe and the held-out figures."""
-    op_folds: OpFolds = field(default_factory=dict)
-    tuned_devices: tuple[str, ...] = ()
+    tuned: tuple["Bundle", ...] = ()
+    """Fine-tuned copies. Each answers for its own `devices`, so that no other device's answers change."""
 
     @property
     def seed(self) -> int:
         """It decided which sizes each member left out."""
         return self.provenance.get("recipe", {}).get("seed", 0)
 
-    @staticmethod
-    def load(source: PathLike | None = None) -> "Bundle":
-        """The bundle in a folder or at an mlflow URI. None and "default" mean the shipped one."""
-        if source is None or source == "default":
-            return _shipped()
-        if registry.is_uri(source):
-            with registry.fetched(str(source)) as folder:
-                return _load(folder)
-        return _load(Path(source))
+    @property
+    def folds(self) -> int:
+        return self.network.shape.members
+
+    @property
+    def known_devices(self) -> tuple[DeviceSpec, ...]:
+        return (*(device for tuned in self.tuned for device in tuned.devices), *self.devices)
 
     def save(self, path: PathLike) -> None:
         """Write a new folder. It appears whole or not at all."""
@@ -90,47 +92,25 @@ class Bundle:
     def token_ids(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self.tokens) if index}
 
-    def token_id(self, token: str) -> int:
-        return self.token_ids.get(token, 0)
-
     @cached_property
-    def gap_ms(self) -> float:
-        return sum(member.gap_ms().item() for member in self.members) / len(self.members)
+    def ids_of(self) -> Callable[[Tokens], list[int]]:
+        return id_lookup(self.tokens)
 
-    def host_scale(self, token: str) -> float:
-        return self._host_scales[self.token_id(token)]
-
-    def host_jitter(self, token: str) -> float:
-        return self._host_jitters[self.token_id(token)]
-
-    @cached_property
-    def _host_jitters(self) -> list[float]:
-        return torch.stack([member.jitter() for member in self.members]).mean(0).tolist()
-
-    @cached_property
-    def _host_scales(self) -> list[float]:
-        return torch.stack([member.hosts[:, 0] for member in self.members]).mean(0).exp().tolist()
-
-    def known_as(self, device: DeviceSpec) -> DeviceSpec:
-        """The spec to make features from.
-
-        A probe never gives the same rates twice, so a device that training knew takes the spec that it had
-        then. One that shares only its name, as virtual CPUs do, must not be taken for it.
-        """
-        for known in self.devices:
-            if device_key(known) == device_key(device):
-                rates = zip(_rates(known), _rates(device), strict=True)
-                if all(abs(math.log(old / new)) < _SAME_DEVICE[device.kind] for old, new in rates):
-                    return known
-                return self.known_as(replace(device, name=f"{device.name} (another)"))
-        return device
+    def for_device(self, device: DeviceSpec) -> "Bundle":
+        for tuned in self.tuned:
+            if device_key(known_as(device, tuned.devices)) in map(device_key, tuned.devices):
+                return tuned
+        return self
 
     def member(self, fold: int) -> "Bundle":
         """The bundle of one member, with intervals that were calibrated without its fold."""
-        spreads = self.fold_spreads[fold] if self.fold_spreads else self.calibration.spreads
-        calibration = replace(self.calibration, spreads=spreads)
         return replace(
-            self, members=(self.members[fold],), calibration=calibration, family_folds={}, fold_spreads=()
+            self,
+            network=self.network.member(fold),
+            calibration=self.fold_calibrations[fold] if self.fold_calibrations else self.calibration,
+            family_folds={},
+            fold_calibrations=(),
+            tuned=tuple(each.member(fold) for each in self.tuned),
         )
 
     def without(self, family: str) -> "Bundle":
@@ -145,30 +125,50 @@ class Bundle:
         return safetensors.torch.save(
             {
                 f"{index}.{name}": tensor.detach().to("cpu", torch.float16).contiguous()
-                for index, member in enumerate(self.members)
-                for name, tensor in member.state_dict().items()
+                for index, each in enumerate((self, *self.tuned))
+                for name, tensor in each.network.state_dict().items()
             }
         )
 
     @cached_property
     def _card(self) -> dict[str, Any]:
-        card = {
-            "format": FORMAT,
-            "version": VERSION,
-            "members": len(self.members),
-            "shape": asdict(self.members[0].shape),
+        card = {"format": FORMAT, "version": VERSION, **self._fields()}
+        card["tuned"] = [each._fields() for each in self.tuned]
+        return json.loads(json.dumps(card, default=sorted))
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "shape": asdict(self.network.shape),
             "provenance": self.provenance,
             "family_folds": self.family_folds,
             "op_folds": self.op_folds,
-            "tuned_devices": self.tuned_devices,
             "devices": [asdict(device) for device in self.devices],
-            "calibration": asdict(self.calibration),
-            "fold_spreads": [
-                {kind: asdict(each) for kind, each in fold.items()} for fold in self.fold_spreads
-            ],
+            "coverage": asdict(self.coverage),
+            "calibrations": [asdict(each) for each in (self.calibration, *self.fold_calibrations)],
             "tokens": self.tokens,
         }
-        return json.loads(json.dumps(card, default=sorted))
+
+
+def load_bundle(source: PathLike | None = None) -> Bundle | BundleV1:
+    """The bundle in a folder or at an mlflow URI. None and "default" mean the shipped one."""
+    if source is None or source == "default":
+        return shipped()
+    if registry.is_uri(source):
+        with registry.fetched(str(source)) as folder:
+            return _load(folder)
+    return _load(Path(source))
+
+
+@lru_cache(maxsize=1)
+def shipped() -> Bundle:
+    bundle = _load(SHIPPED)
+    assert isinstance(bundle, Bundle)
+    return bundle
+
+
+def id_lookup(vocabulary: tuple[str, ...]) -> Callable[[Tokens], list[int]]:
+    ids = {token: index for index, token in enumerate(vocabulary)}
+    return cache(lambda tokens: [ids.get(token, 0) for token in tokens])
 
 
 def check_vacant(path: Path) -> None:
@@ -176,12 +176,7 @@ def check_vacant(path: Path) -> None:
         raise LcmError(f"{path} exists already, and a bundle is never overwritten. Choose another folder.")
 
 
-@lru_cache(maxsize=1)
-def _shipped() -> Bundle:
-    return _load(SHIPPED)
-
-
-def _load(folder: Path) -> Bundle:
+def _load(folder: Path) -> Bundle | BundleV1:
     if not (folder / _CARD).is_file():
         raise LcmError(f"{folder} is no bundle: a bundle is a folder with a {_CARD}, as `lcm train` writes.")
     card = read_json(folder / _CARD, "bundle", MAX_BYTES)
@@ -193,73 +188,51 @@ def _load(folder: Path) -> Bundle:
     try:
         if stated != _digest(card, weights):
             raise ValueError("its files do not match their hash")
-        bundle = _bundle(card, safetensors.torch.load(weights))
+        tensors = {name: each.float() for name, each in safetensors.torch.load(weights).items()}
+        if card["version"] == 1:
+            return BundleV1(card, tensors, stated)
+        first, *tuned = (_bundle(each, tensors, at) for at, each in enumerate([card, *card["tuned"]]))
     except (LookupError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise LcmError(
             f"The bundle {folder} is damaged: {first_line(error)}. Copy or train it again."
         ) from error
+    bundle = replace(first, tuned=tuple(tuned))
     vars(bundle)["hash"] = stated
     return bundle
 
 
-def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Bundle:
-    shape = Shape(**card["shape"])
-    if not 0 < card["members"] <= 64 or not 0 < shape.depth <= 64:
-        raise ValueError("it has over 64 members or layers")
-    members = []
-    for index in range(card["members"]):
-        prefix = f"{index}."
-        state = {
-            name.removeprefix(prefix): each.float()
-            for name, each in tensors.items()
-            if name.startswith(prefix)
-        }
-        members.append(blank_network(shape, state))
-    fields = card["calibration"]
-    calibration = Calibration(
-        spreads=_spreads(fields["spreads"]),
-        supported=frozenset(fields["supported"]),
-        timed_alone=frozenset(fields["timed_alone"]),
-        **{name: _tuples(fields[name]) for name in ("sizes_ms", "hosts", "torch_releases", "tuned")},
-    )
+def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int) -> Bundle:
+    shape, prefix = Shape(**card["shape"]), f"{number}."
+    if not 0 < shape.depth <= 64:
+        raise ValueError("it has over 64 layers")
+    state = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+    coverage = {name: _tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()}
+    coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed")}
+    calibration, *fold_calibrations = map(_calibration, card["calibrations"])
     return Bundle(
-        members=tuple(members),
+        network=Network.of(shape, state),
         tokens=tuple(card["tokens"]),
+        coverage=Coverage(**coverage),
         calibration=calibration,
         devices=tuple(DeviceSpec(**_tuples(each)) for each in card["devices"]),
         family_folds=card["family_folds"],
-        fold_spreads=tuple(map(_spreads, card["fold_spreads"])),
-        provenance=card["provenance"],
         op_folds=card["op_folds"],
-        tuned_devices=tuple(card["tuned_devices"]),
+        fold_calibrations=tuple(fold_calibrations),
+        provenance=card["provenance"],
     )
 
 
-def _spreads(by_kind: dict[str, Any]) -> dict[str, Spreads]:
-    return {kind: Spreads(**_tuples(fields, Line)) for kind, fields in by_kind.items()}
+def _calibration(fields: dict[str, Any]) -> Calibration:
+    def each(kind: type, name: str) -> dict[str, Any]:
+        return {key: kind(**_tuples(value)) for key, value in fields[name].items()}
+
+    host = HostModel(**_tuples(fields["host"]))
+    return Calibration(each(Line, "ops"), each(Line, "steps"), each(Spreads, "kinds"), host)
 
 
-def _tuples(fields: dict[str, Any], nested: Any = dict) -> dict[str, Any]:
-    """JSON's lists as tuples, and its objects as `nested`."""
-    return {
-        name: tuple(value)
-        if isinstance(value, list)
-        else nested(**_tuples(value))
-        if isinstance(value, dict)
-        else value
-        for name, value in fields.items()
-    }
+def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def _digest(card: dict[str, Any], weights: bytes) -> str:
     return hashlib.sha256(json.dumps(card, sort_keys=True).encode() + weights).hexdigest()[:16]
-
-
-def _rates(device: DeviceSpec) -> tuple[float, ...]:
-    units = (device.tf32_tflops, device.fp16_tflops, device.bf16_tflops) if device.kind == "cuda" else ()
-    return (
-        device.fp32_tflops,
-        device.memory_bandwidth_gb_s,
-        device.cache_bytes,
-        *(rate or 1 for rate in units),
-    )

@@ -1,18 +1,22 @@
-"""How wide the intervals must be. `calibrate` fits this to errors on what training left out."""
+"""How wide the intervals must be. Training fits this to errors on what it left out.
+
+A spread is the half-width of a 90% interval in log space: the interval of x is x * exp(±spread).
+"""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from lcm.devices import DeviceSpec
+from lcm.graph import Step
+from lcm.model.host import HostModel
+from lcm.model.setting import device_key
+
 COVERAGE = 0.9
 
 # No left-out data can calibrate these, since they are for what no data covers. They are judgements.
 UNBACKED_SPREAD = math.log(3)
-NEW_KERNEL_SPREAD = math.log(1.6)
-NEW_OP_SPREAD = math.log(1.25)
-SPREAD_AN_OCTAVE = 0.04
-"""For each doubling past the sizes that training saw."""
 UNCHECKED_PEAK_SPREAD = math.log(1.2)
 """For the memory of a compiled step, or of one with an op whose workspace could be anything."""
 LEAST_SPREAD = 0.02
@@ -22,7 +26,7 @@ LEAST_SPREAD = 0.02
 class Line:
     """A spread as a product of powers of the risks."""
 
-    scale: float
+    scale: float = math.log(2)
     powers: tuple[float, ...] = ()
 
     def __call__(self, risks: np.ndarray) -> np.ndarray:
@@ -34,42 +38,33 @@ class Line:
 class Spreads:
     """For one kind of device. The defaults stand where there were too few labels to do better."""
 
-    step: Line = Line(math.log(2))
-    compiled_step: Line = Line(math.log(2))
-    op: Line = Line(math.log(2))
-    op_in_context: Line = Line(math.log(2.5))
     context: float = 0.15
-    host: float = math.log(2)
-    """Of a machine whose host was never timed."""
+    """What is left of an op's spread in a step, once it has been measured alone."""
     peak: float = 0.1
     reserved: float = 0.25
     workspace: float = math.log(2)
-    sibling: float = 0.15
-    """Added where the op's group was measured only on other devices of the same architecture."""
-    stranger: float = 0.4
-    """Added where it was measured only on other architectures."""
-    drift: float = 0.025
-    """Added for one minor release of torch. It grows with the square root of their number."""
 
 
 @dataclass(frozen=True)
 class Calibration:
-    spreads: dict[str, Spreads] = field(default_factory=dict)
-    supported: frozenset[str] = frozenset()
-    """The device and architecture tokens with enough labels behind them."""
-    timed_alone: frozenset[str] = frozenset()
-    """The tokens with enough labels of single ops."""
-    sizes_ms: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The range of roofline times that training saw, by precision token."""
-    hosts: dict[str, float] = field(default_factory=dict)
-    """The host spread of each machine whose host was timed."""
-    torch_releases: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The newest release of torch that each device was measured under."""
-    tuned: dict[str, float] = field(default_factory=dict)
-    """By device token, the spread that is left to add after fine-tuning."""
+    ops: dict[str, Line] = field(default_factory=dict)
+    """By expert."""
+    steps: dict[str, Line] = field(default_factory=dict)
+    """By the names that `step_classes` gives."""
+    kinds: dict[str, Spreads] = field(default_factory=dict)
+    host: HostModel = field(default_factory=HostModel)
 
     def of(self, kind: str) -> Spreads:
-        return self.spreads.get(kind) or Spreads()
+        return self.kinds.get(kind) or Spreads()
+
+    def step_line(self, device: DeviceSpec, step: Step) -> Line:
+        return next((self.steps[name] for name in step_classes(device, step) if name in self.steps), Line())
+
+
+def step_classes(device: DeviceSpec, step: Step) -> tuple[str, str]:
+    """The steps whose errors speak for this one's: its like on its device, and then those on any."""
+    mode = "compiled" if step.compile else "eager"
+    return f"{device_key(device)}/{mode}/{'training' if step.train else 'inference'}", f"{device.kind}/{mode}"
 
 
 def conformal_quantile(scores: np.ndarray) -> float:

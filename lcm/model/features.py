@@ -14,28 +14,22 @@ import numpy as np
 from lcm.analytic.work import work_of
 from lcm.graph import Op
 from lcm.graph.op import ITEM_BYTES, per_op
+from lcm.model.rates import Rates
 from lcm.model.setting import Setting
 from lcm.model.structure import largest_inputs
 
 LAUNCH_MS = 0.002
 
 _FROM_WORK = """read_bytes written_bytes matrix_flops lane_ops extra_bytes transfer_bytes launches elements
-    backward batch m n k alignment_bytes first_transposed second_transposed bias causal rows row_length window
-    stride dilation channels width channels_last parts inner_bytes access.dims access.run access.broadcast
-    serial_reads access.transposed access.jump_bytes access.revisit access.mixed""".split()  # noqa: SIM905
+    backward batch m n k alignment_bytes first_transposed second_transposed bias causal groups skew rows
+    row_length window stride dilation channels width image_dims channels_last parts inner_bytes serial_reads
+    access.dims access.run access.broadcast access.transposed access.jump_bytes access.revisit
+    access.mixed""".split()  # noqa: SIM905
 _COLUMNS = (
     *(name.removeprefix("access.") for name in _FROM_WORK),
-    *(
-        "item_bytes",
-        "first_bytes",
-        "second_bytes",
-        "new_bytes",
-        "is_convolution",
-        "is_attention",
-        "is_fused",
-        "is_bf16",
-        "is_native_depthwise",
-    ),
+    *("item_bytes", "first_bytes", "second_bytes", "new_bytes"),
+    *("is_convolution", "is_attention", "is_fused", "is_bf16", "is_native_depthwise"),
+    *("is_dgrad", "is_wgrad", "is_old_attention"),
 )
 _read_work = attrgetter(*_FROM_WORK)
 
@@ -44,38 +38,56 @@ _TILES = np.array([(64, 64), (128, 64), (128, 128), (256, 128), (128, 256)], dty
 
 
 class Columns(SimpleNamespace):
-    """The numbers of `Work` for many ops, an array each, and the times that they come to on a device."""
+    """The numbers of `Work` for many ops, an array each."""
 
-    def __init__(self, ops: Sequence[Op], peak_flops_per_ms: np.ndarray, setting: Setting) -> None:
+    def __init__(self, ops: Sequence[Op]) -> None:
         table = np.array([_numbers(op) for op in ops], dtype=np.float64).reshape(-1, len(_COLUMNS))
         super().__init__(**dict(zip(_COLUMNS, table.T, strict=True)))
-        device = setting.device
         self.moved_bytes = np.maximum(self.read_bytes + self.written_bytes, 1)
-        self.compute_ms = self.matrix_flops / peak_flops_per_ms
-        self.memory_ms = self.moved_bytes / (device.memory_bandwidth_gb_s * 1e6)
-        self.extra_ms = self.extra_bytes / (device.memory_bandwidth_gb_s * 1e6)
-        self.lane_ms = self.lane_ops / (device.fp32_tflops * 0.5e9)
+
+    def add_times(self, flops_per_ms: np.ndarray, rates: Rates) -> None:
+        """What each resource would take at its full rate."""
+        self.compute_ms = self.matrix_flops / flops_per_ms
+        self.memory_ms = self.moved_bytes / rates.memory_bytes
+        self.extra_ms = self.extra_bytes / rates.memory_bytes
+        self.lane_ms = self.lane_ops / rates.lane_ops
         self.roofline_ms = np.maximum(self.compute_ms, self.memory_ms)
 
-        m, n = np.maximum(self.m, 1)[:, None], np.maximum(self.n, 1)[:, None]
-        tiles = np.maximum(self.batch, 1)[:, None] * np.ceil(m / _TILES[:, 0]) * np.ceil(n / _TILES[:, 1])
-        self.waves = tiles / device.processors
+    def add_tiles(self, rows: np.ndarray, columns: np.ndarray, processors: int) -> None:
+        """How products with results of this shape fill the device, for each common tile."""
+        m, n, batch = (np.maximum(each, 1)[:, None] for each in (rows, columns, self.batch))
+        self.waves = batch * np.ceil(m / _TILES[:, 0]) * np.ceil(n / _TILES[:, 1]) / processors
         self.wave_fill = self.waves / np.ceil(self.waves)
         # What each tiling computes for each result that is wanted. A small tile reloads its operands more.
-        computed = np.ceil(self.waves) * device.processors * _TILES.prod(1) * (1 + 16 * (1 / _TILES).sum(1))
-        self.tile_waste = computed / (np.maximum(self.batch, 1)[:, None] * m * n)
+        computed = np.ceil(self.waves) * processors * _TILES.prod(1) * (1 + 16 * (1 / _TILES).sum(1))
+        self.tile_waste = computed / (batch * m * n)
+
+
+def columns_of(ops: Sequence[Op], peak_flops_per_ms: np.ndarray, rates: Rates, processors: int) -> Columns:
+    """With the shape of the product that each kernel really works through: `height`, `breadth`, `depth`."""
+    c = Columns(ops)
+    c.add_times(peak_flops_per_ms * rates.clock_share, rates)
+    c.in_channels = np.where(c.is_convolution > 0, c.k / np.maximum(c.window, 1), c.k)
+    spread = c.stride**c.image_dims
+    # A block of attention takes some queries through all keys, and in the backward pass the reverse.
+    cases = [c.is_dgrad > 0, c.is_wgrad > 0, c.is_attention > 0]
+    c.height = np.select(cases, [c.m * spread, c.n, np.where(c.backward > 0, c.n, c.m)], c.m)
+    c.breadth = np.select(cases, [c.in_channels, c.k, 64], c.n)
+    c.depth = np.select(cases, [c.n * c.window / spread, c.m, np.where(c.backward > 0, c.m, c.n)], c.k)
+    c.add_tiles(c.height, c.breadth, processors)
+    return c
 
 
 def features_of(c: Columns, setting: Setting) -> np.ndarray:
     """(ops, features), each within about -2 to 2."""
     device, step = setting.device, setting.step
     cache, processors = device.cache_bytes, device.processors
-    # (value, least, most): the bounds are powers of two, and the feature is the clipped logarithm.
-    scales = [
+    scaled = logarithms(
         (c.compute_ms / c.memory_ms, -6, 5),
+        (c.compute_ms / c.memory_ms, -2, 2),
         (c.lane_ms / c.memory_ms, -6, 4),
         (c.extra_ms / c.memory_ms, -3, 3),
-        (c.roofline_ms / LAUNCH_MS, -5, 9),
+        (c.roofline_ms / LAUNCH_MS, -5, 10),
         (c.roofline_ms / LAUNCH_MS, -2, 4),
         (c.moved_bytes / cache, -6, 4),
         (c.moved_bytes / cache, -2, 2),
@@ -85,61 +97,105 @@ def features_of(c: Columns, setting: Setting) -> np.ndarray:
         (c.inner_bytes / c.moved_bytes, -2, 5),
         (c.elements / processors, 5, 17),
         (c.rows / processors, -3, 9),
+        (c.batch / c.groups / processors, -6, 3),
         (c.new_bytes * (device.kind == "cpu"), 15, 27),
-        (c.m, 0, 15),
+        (c.m, 0, 16),
         (c.m, 0, 8),
         (c.n, 0, 16),
         (c.n, 3, 9),
         (c.k, 0, 16),
-        (c.k, 3, 10),
+        (c.in_channels, 0, 9),
+        (c.height, 3, 15),
+        (c.breadth, 0, 12),
+        (c.depth, 2, 20),
+        (c.depth, 3, 10),
         (c.batch, 0, 9),
-        (c.row_length, 0, 14),
+        (c.groups, 0, 8),
+        (c.row_length, 0, 17),
         (c.row_length, 4, 10),
         (c.window, 0, 8),
-        (c.stride, 0, 3),
+        (c.stride, 0, 4),
+        (c.stride, 0, 1),
         (c.dilation, 0, 2),
         (c.channels, 1, 11),
         (c.width, 0, 8),
-        (c.parts, 0, 6),
-        (c.launches, 0, 5),
+        (c.is_convolution * c.m / np.maximum(c.row_length, 1), 0, 8),
+        (c.parts, 0, 8),
+        (c.launches, 0, 6),
         (c.alignment_bytes, 1, 4),
         (c.item_bytes, 0, 3),
         (c.dims, 0, 3),
         (c.run, 0, 10),
         (c.jump_bytes, 1, 14),
         (c.revisit, 0, 16),
-        (_lowest_bit(c.m), 0, 7),
-        (_lowest_bit(c.n), 0, 8),
-        (_lowest_bit(c.k), 0, 8),
-        (_lowest_bit(c.row_length), 0, 5),
-        (_lowest_bit(c.width), 0, 3),
-        (_lowest_bit(c.channels), 0, 6),
-        (_lowest_bit(c.jump_bytes), 4, 12),
-        (_lowest_bit(c.run), 0, 5),
+        (lowest_bit(c.m), 0, 7),
+        (lowest_bit(c.n), 0, 8),
+        (lowest_bit(c.k), 0, 8),
+        (lowest_bit(c.in_channels), 0, 6),
+        (lowest_bit(c.row_length), 0, 5),
+        (lowest_bit(c.width), 0, 3),
+        (lowest_bit(c.channels), 0, 6),
+        (lowest_bit(c.jump_bytes), 4, 12),
+        (lowest_bit(c.run), 0, 5),
         (c.tile_waste.min(1), 0, 2),
         (c.tile_waste[:, 2:].min(1), 0, 2),
         (c.tile_waste[:, 2:].min(1) / c.tile_waste[:, :2].min(1), -1, 1),
-        (np.ceil(c.m / 16), 0, 4),
-        (np.ceil(c.m / 64), 0, 3),
+        (np.ceil(c.height / 16), 0, 4),
+        (np.ceil(c.height / 64), 0, 3),
         *((c.waves[:, tile], -5, 4) for tile in (0, 2, 3)),
-    ]
-    values, least, most = (np.array(part) for part in zip(*scales, strict=True))
-    logs = (np.log2(np.maximum(values.T, 1e-9)).clip(least, most) - least) / (most - least)
-
-    sizes = np.array([c.m, c.m, c.m, c.n, c.n, c.n, c.n, c.k, c.k, c.row_length, c.width, c.width]).T
-    tiles = np.array([64, 128, 256, 32, 64, 128, 256, 32, 64, 128, 8, 32])
-    fills = np.maximum(sizes, 1) / (np.ceil(np.maximum(sizes, 1) / tiles) * tiles)
-
+    )
+    fills = tile_fills(
+        *((c.height, tile) for tile in (64, 128, 256)),
+        *((c.breadth, tile) for tile in (32, 64, 128, 256)),
+        *((c.in_channels, tile) for tile in (32, 64, 128)),
+        *((c.depth, 64), (c.row_length, 128), (c.width, 8), (c.width, 32)),
+    )
     flags = [
         *(c.backward, c.first_transposed, c.second_transposed, c.bias, c.causal, c.channels_last, c.is_bf16),
-        *(c.broadcast, c.transposed, c.mixed, c.alignment_bytes < 16, c.elements >= 2**31),
-        *(c.window == 9, c.window == 25, c.n == c.k / np.maximum(c.window, 1)),
+        *(c.broadcast, c.transposed, c.mixed, c.alignment_bytes < 16, c.elements >= 2**31, c.skew),
+        *(c.window == 1, c.window == 9, c.window == 25, c.n == c.in_channels, c.m == 1),
+        *(c.image_dims == 1, c.image_dims == 3, c.is_dgrad, c.is_wgrad, c.batch > 1),
         c.is_convolution * step.cudnn_benchmark,
         np.full_like(c.m, step.compile),
     ]
-    return np.concatenate(
-        [logs * 4 - 2, fills * 3 - 2, c.wave_fill * 3 - 2, np.array(flags).T], 1, dtype="f4"
+    return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, np.array(flags).T], 1, dtype="f4")
+
+
+def summaries_of(c: Columns, setting: Setting) -> np.ndarray:
+    """(ops, features): what a kernel tells its neighbours of itself."""
+    cache = setting.device.cache_bytes
+    scaled = logarithms(
+        (c.moved_bytes / cache, -6, 3),
+        (c.written_bytes / cache, -6, 3),
+        (c.written_bytes / cache, -2, 1),
+        (c.roofline_ms / LAUNCH_MS, -3, 8),
+        (c.compute_ms / c.memory_ms, -3, 2),
     )
+    flags = [c.is_convolution, c.is_attention, c.is_fused, c.channels_last, c.read_bytes == 0, c.transposed]
+    return np.concatenate([scaled, np.array(flags).T], 1, dtype="f4")
+
+
+def logarithms(*scales: tuple[np.ndarray, float, float]) -> np.ndarray:
+    """For each (values, least, most): the logarithm, with the bounds 2**least and 2**most at -2 and 2."""
+    values, least, most = (np.array(part) for part in zip(*scales, strict=True))
+    return (np.log2(np.maximum(values.T, 1e-9)).clip(least, most) - least) / (most - least) * 4 - 2
+
+
+def tile_fills(*pairs: tuple[np.ndarray, int]) -> np.ndarray:
+    """For each (sizes, tile): how full the tiles are, from -2 for empty to 1 for full."""
+    sizes, tiles = (np.array(part) for part in zip(*pairs, strict=True))
+    return 3 / padding(sizes.T, tiles) - 2
+
+
+def padding(size: np.ndarray, tile: np.ndarray | float) -> np.ndarray:
+    """How many times more is computed than is needed, since kernels work on whole tiles."""
+    size = np.maximum(size, 1)
+    return np.ceil(size / tile) * tile / size
+
+
+def lowest_bit(values: np.ndarray) -> np.ndarray:
+    whole = values.astype(np.int64)
+    return whole & -whole
 
 
 @per_op
@@ -150,16 +206,8 @@ def _numbers(op: Op) -> tuple[float, ...]:
     return (
         *_read_work(work),
         *(ITEM_BYTES.get(work.dtype, 4), first * scale, second * scale, op.output_bytes),
-        *(
-            work.kind == "convolution",
-            work.kind == "attention",
-            work.kind == "fused",
-            work.dtype == "bfloat16",
-            work.variant == "convolution.depthwise_native",
-        ),
+        *(work.kind == "convolution", work.kind == "attention", work.kind == "fused"),
+        *(work.dtype == "bfloat16", work.variant == "convolution.depthwise_native"),
+        *(work.detail == "dgrad", work.detail == "wgrad"),
+        work.variant in ("attention.flash", "attention.efficient") and work.detail != "cudnn",
     )
-
-
-def _lowest_bit(values: np.ndarray) -> np.ndarray:
-    whole = values.astype(np.int64)
-    return whole & -whole

@@ -7,12 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lcm.analytic import collectives
 from lcm.analytic.queues import stall_ms, step_ms
 from lcm.cost import Estimate, Source
+from lcm.devices import DeviceSpec
 from lcm.graph import Graph
+from lcm.graph.kinds import COLLECTIVE_PREFIX
 
 NOTABLE_SHARE = 0.05
 """A doubt is mentioned when it concerns at least this much of the time."""
+HOST_JITTER = 0.1
+"""The share of `queues.stall_ms` that a server's unsteadiness adds."""
+_BOTH_LOW = 0.7
 
 
 class Doubt(NamedTuple):
@@ -24,10 +30,7 @@ class Doubt(NamedTuple):
 
 @dataclass(frozen=True)
 class Forecast:
-    """Arrays have one entry for each node of `graph`.
-
-    A spread is the half-width of a 90% interval in log space: the interval of x is x * exp(±spread).
-    """
+    """Arrays have one entry for each node of `graph`. Spreads are as in `calibration`."""
 
     graph: Graph
     """The graph that was costed: the one given, or its fused form for a compiled step."""
@@ -35,6 +38,8 @@ class Forecast:
     """Each op's time on the device in its context, 0 for one that launches nothing."""
     alone_ms: np.ndarray
     """What measuring the op alone would give. `device_ms / alone_ms` is its context correction."""
+    idle_ms: np.ndarray
+    """What each op takes of a step beyond its kernels' time: gaps, and a clock that sinks under load."""
     host_ms: np.ndarray
     workspace_bytes: np.ndarray
     flops: np.ndarray
@@ -52,30 +57,46 @@ class Forecast:
     """The nodes at which the host waits, or None on a CPU, where it waits for every one."""
     context_spread: float
     """The `step_spread` that is left of an op once it has been measured alone."""
-    host_spread: float
-    host_jitter: float
+    host_spreads: tuple[float, float]
+    """Below and above."""
     host_doubt: str | None
     """What to say if the host's time matters."""
     overhead_ms: float
-    """The gaps between kernels, and the final synchronisation."""
-    memory_factor: float
-    """The learned residual, which multiplies the replayed peaks."""
+    """What comes on top of both queues, such as the final synchronisation."""
     peak_spread: float
     reserved_spread: float
     doubts: Sequence[Doubt]
+    host_jitter: float = HOST_JITTER
+    memory_factor: float = 1.0
+    """It multiplies the replayed peaks. Only bundles of version 1 have one."""
 
     def time_ms(self) -> Estimate:
-        device_ms = float(self.device_ms.sum())
-        device, host = math.exp(self._device_spread(device_ms)), math.exp(self.host_spread)
-        value, low, high = (self._step_ms(host**sign, device**sign) for sign in (0, -1, 1))
-        return Estimate(value, low, high, self._source())
+        """The host and the device err independently, so their effects add in quadrature."""
+        if not (value := self._step_ms(1, 1)):
+            return Estimate.exact(0.0, self._source())
+        device = self._device_spread(float(self.device_ms.sum()))
+
+        def bound(sign: int, host: float) -> float:
+            moved = self._step_ms(math.exp(sign * host), 1), self._step_ms(1, math.exp(sign * device))
+            apart = math.hypot(*(math.log(each / value) for each in moved))
+            if sign < 0:  # Where the queues are balanced, the step is shorter only if both are.
+                both = self._step_ms(math.exp(-host * _BOTH_LOW), math.exp(-device * _BOTH_LOW))
+                apart = max(apart, math.log(value / both))
+            return value * math.exp(sign * apart)
+
+        below, above = self.host_spreads
+        return Estimate(value, bound(-1, below), bound(1, above), self._source())
 
     def device_time_ms(self) -> Estimate:
         total = float(self.device_ms.sum())
         return spread_estimate(total, self._device_spread(total), self._source())
 
     def host_time_ms(self) -> Estimate:
-        return spread_estimate(float(self.host_ms.sum()), self.host_spread, "predicted")
+        return self.host_estimate(float(self.host_ms.sum()))
+
+    def host_estimate(self, host_ms: float) -> Estimate:
+        below, above = self.host_spreads
+        return Estimate(host_ms, host_ms * math.exp(-below), host_ms * math.exp(above), "predicted")
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -84,7 +105,7 @@ class Forecast:
         notable_ms = NOTABLE_SHARE * self.device_ms.sum()
         reasons = [reason for reason, nodes in self.doubts if open_ms @ nodes > notable_ms]
         if self.host_doubt and len(self.graph):
-            slow_host_ms = self._step_ms(math.exp(self.host_spread), 1)
+            slow_host_ms = self._step_ms(math.exp(self.host_spreads[1]), 1)
             if slow_host_ms > (1 + NOTABLE_SHARE) * self._step_ms(1, 1):
                 reasons.append(self.host_doubt)
         return tuple(reasons)
@@ -115,16 +136,29 @@ class Forecast:
         return float(self.device_ms @ self.step_spread) / total_ms if total_ms else 0.0
 
     def _step_ms(self, host_scale: float, device_scale: float) -> float:
-        host_ms, device_ms = self.host_ms * host_scale, self.device_ms * device_scale
+        host_ms, device_ms = self.host_ms * host_scale, (self.device_ms + self.idle_ms) * device_scale
         if self.syncs is None:
             return float(host_ms.sum() + device_ms.sum())
         stalls_ms = self.host_jitter and self.host_jitter * float(stall_ms(host_ms.sum(), device_ms.sum()))
-        return step_ms(host_ms, device_ms, self.syncs) + stalls_ms + self.overhead_ms * device_scale
+        return float(step_ms(host_ms, device_ms, self.syncs) + stalls_ms + self.overhead_ms * device_scale)
 
     def _source(self) -> Source:
         if self.measured.any():
             return "mixed"
         return "analytic" if self.unbacked.any() and self.unbacked[self.device_ms > 0].all() else "predicted"
+
+
+def with_collectives(forecast: Forecast, device: DeviceSpec, nodes: Sequence[int] | None = None) -> Forecast:
+    """Fill in the collectives, which have a model of their own. `nodes` saves looking for them."""
+    graph = forecast.graph
+    if nodes is None:
+        nodes = [index for index, node in enumerate(graph.nodes) if node.name.startswith(COLLECTIVE_PREFIX)]
+    for index in nodes:
+        time = collectives.time_of(graph.nodes[index].op, device)
+        forecast.device_ms[index] = forecast.alone_ms[index] = time.value
+        forecast.op_spread[index] = forecast.step_spread[index] = math.log1p(time.relative_half_width)
+        forecast.unbacked[index] = time.source == "analytic"
+    return forecast
 
 
 def spread_estimate(value: float, spread: float, source: Source) -> Estimate:

@@ -1,4 +1,4 @@
-"""From graphs to forecasts, with a bundle's ensemble."""
+"""From graphs to forecasts, with a bundle."""
 
 import math
 from collections.abc import Sequence
@@ -7,125 +7,145 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.analytic import collectives
 from lcm.devices import DeviceSpec
+from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph, Step
 from lcm.graph.compiled import as_compiled
-from lcm.model import priors
-from lcm.model.batch import encode
+from lcm.model.assessment import Assessment, assess, consult
+from lcm.model.batch import Batch, encode
 from lcm.model.bundle import Bundle
 from lcm.model.calibration import UNCHECKED_PEAK_SPREAD
-from lcm.model.consensus import consensus
-from lcm.model.forecast import Doubt, Forecast
-from lcm.model.intervals import site_spreads
-from lcm.model.setting import Setting, era_of, host_token
+from lcm.model.forecast import Doubt, Forecast, with_collectives
+from lcm.model.host import HostWork
+from lcm.model.priors import SYNC_MS
+from lcm.model.setting import Setting, known_as
 from lcm.model.structure import Structure, structure_of
+from lcm.model.v1 import BundleV1
 
 _HOST_DOUBT = (
-    "The host's time to launch the ops matters in this step, and the model has no measurements of your host."
+    "The host's time to issue the ops matters in this step, and it is that of a typical server. "
+    "For your own, pass the output of `lcm doctor --json` as the host."
 )
 
 
-class _Columns(NamedTuple):
+class _Sums(NamedTuple):
+    """What adds up over a node's kernels. Those from `op_spread` on are weighted by their times."""
+
     device_ms: np.ndarray
-    op_spread: np.ndarray
-    step_spread: np.ndarray
     alone_ms: np.ndarray
-    host_ms: np.ndarray
+    idle_ms: np.ndarray
     workspace_bytes: np.ndarray
-    unbacked: np.ndarray
     flops: np.ndarray
     moved_bytes: np.ndarray
+    op_spread: np.ndarray
+    step_spread: np.ndarray
     compute_bound: np.ndarray
-    launches: np.ndarray
+    unbacked: np.ndarray
 
 
-_NAMED = len(_Columns._fields)
+_NAMED, _WEIGHTED = len(_Sums._fields), _Sums._fields.index("op_spread")
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     by_site: np.ndarray
-    """The rows of `_Columns`, and then one for each of the reasons."""
+    """The rows of `_Sums`, and then one for each of the reasons."""
     reasons: list[str]
-    memory_factor: float
 
 
 @dataclass(frozen=True)
 class Forecaster:
     """It holds no state but the bundle, so threads can share it."""
 
-    bundle: Bundle
+    bundle: Bundle | BundleV1
 
-    def forecast(self, graphs: Sequence[Graph], device: DeviceSpec) -> list[Forecast]:
-        device = self.bundle.known_as(device)
+    def forecast(self, graphs: Sequence[Graph], device: DeviceSpec, host: Host = SERVER) -> list[Forecast]:
         graphs = [as_compiled(graph) if graph.step.compile else graph for graph in graphs]
-        structures = [structure_of(graph) for graph in graphs]
+        if isinstance(self.bundle, BundleV1):
+            return [with_collectives(self.bundle.forecast(graph, device, host), device) for graph in graphs]
+        bundle = self.bundle.for_device(device)
+        device = known_as(device, bundle.devices)
+        structures = [structure_of(graph, split=device.kind != "cpu") for graph in graphs]
         alike: dict[tuple[Step, str | None], list[int]] = {}
         for index, graph in enumerate(graphs):
             if structures[index].ops:
                 alike.setdefault((graph.step, graph.target.torch_version), []).append(index)
-        answers = dict.fromkeys(range(len(graphs)), _Answer(np.zeros((_NAMED, 0)), [], 1.0))
+        answers = dict.fromkeys(range(len(graphs)), Answer(np.zeros((_NAMED, 0)), []))
         for (step, version), indices in alike.items():
-            setting = Setting(device, step, era_of(version))
-            found = self._answers([structures[index] for index in indices], setting, version)
+            setting = Setting(device, step, version)
+            batch, _ = encode([structures[index] for index in indices], setting)
+            found = answers_of(batch, assess(bundle, batch, setting, consult(bundle, batch)))
             answers.update(zip(indices, found, strict=True))
         return [
-            self._forecast(*each, device) for each in zip(graphs, structures, answers.values(), strict=True)
+            with_collectives(
+                forecast_of(bundle, graph, structure, HostWork.of(graph, structure), answer, device, host),
+                device,
+                structure.collectives,
+            )
+            for graph, structure, answer in zip(graphs, structures, answers.values(), strict=True)
         ]
 
-    def _answers(self, structures: list[Structure], setting: Setting, version: str | None) -> list[_Answer]:
-        batch, _, tokens = encode(structures, setting, self.bundle.token_id)
-        answer = consensus(self.bundle.members, batch)
-        spreads = site_spreads(self.bundle, answer, tokens, setting, version)
-        wider, op = spreads.widening, batch.sites["ops"][:, 0]
-        output = answer.with_formulas(wider.unbacked)
-        site_ms, alone_ms = output.site_ms.numpy(), output.alone_ms.numpy()
-        by_op = [alone_ms, output.host_ms.numpy(), output.workspace_bytes.numpy(), wider.unbacked]
-        by_op += [*(batch.ops[name] for name in _Columns._fields[-4:]), *wider.reasons.values()]
-        by_site = np.concatenate([[site_ms, spreads.op, spreads.step], np.array(by_op, np.float64)[:, op]])
-        parts = np.split(by_site, batch.graphs["first_site"][1:], axis=1)
-        factors = output.memory_factor.tolist()
-        return [
-            _Answer(part, list(wider.reasons), factor) for part, factor in zip(parts, factors, strict=True)
-        ]
 
-    def _forecast(self, graph: Graph, structure: Structure, answer: _Answer, device: DeviceSpec) -> Forecast:
-        bundle, host = self.bundle, host_token(device)
-        spreads, host_spread = bundle.calibration.of(device.kind), bundle.calibration.hosts.get(host)
-        table = np.zeros((len(answer.by_site), len(graph)))
-        nodes = _Columns(*table[:_NAMED])
-        nodes.host_ms[:] = priors.VIEW_HOST_MS[device.kind]
-        table[:, structure.kernels] = answer.by_site[:, structure.kernel_sites]
-        for index in structure.collectives:  # these have a model of their own
-            time = collectives.time_of(graph.nodes[index].op, device)
-            nodes.device_ms[index] = nodes.alone_ms[index] = time.value
-            nodes.op_spread[index] = nodes.step_spread[index] = np.log1p(time.relative_half_width)
-            nodes.unbacked[index] = time.source == "analytic"
-        on_gpu = device.kind != "cpu"
-        unchecked = UNCHECKED_PEAK_SPREAD if graph.step.compile or nodes.unbacked.any() else 0.0
-        overhead_ms = priors.STEP_OVERHEAD_MS[device.kind] + bundle.gap_ms * float(nodes.launches.sum())
-        return Forecast(
-            graph=graph,
-            device_ms=nodes.device_ms,
-            alone_ms=nodes.alone_ms,
-            host_ms=nodes.host_ms * bundle.host_scale(host),
-            workspace_bytes=nodes.workspace_bytes,
-            flops=nodes.flops,
-            moved_bytes=nodes.moved_bytes,
-            compute_bound=nodes.compute_bound > 0,
-            op_spread=nodes.op_spread,
-            workspace_spread=np.full(len(graph), spreads.workspace),
-            step_spread=nodes.step_spread,
-            unbacked=nodes.unbacked > 0,
-            measured=np.zeros(len(graph), bool),
-            syncs=structure.syncs if on_gpu else None,
-            context_spread=spreads.context,
-            host_spread=host_spread or spreads.host,
-            host_jitter=bundle.host_jitter(host),
-            host_doubt=None if host_spread else _HOST_DOUBT,
-            overhead_ms=overhead_ms if on_gpu and structure.ops else 0.0,
-            memory_factor=answer.memory_factor,
-            peak_spread=math.hypot(spreads.peak, unchecked),
-            reserved_spread=math.hypot(spreads.reserved, unchecked),
-            doubts=[Doubt(*doubt) for doubt in zip(answer.reasons, table[_NAMED:], strict=True)],
-        )
+def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
+    opinion, wider, ops, op = assessment.opinion, assessment.widening, batch.ops, batch.site_ops
+    sums = _Sums(
+        device_ms=opinion.time_ms,
+        alone_ms=opinion.alone_ms,
+        idle_ms=opinion.idle_ms,
+        workspace_bytes=opinion.workspace_bytes,
+        flops=ops["flops"][op],
+        moved_bytes=ops["moved_bytes"][op],
+        op_spread=assessment.op_spread,
+        step_spread=assessment.step_spread,
+        compute_bound=ops["compute_bound"][op],
+        unbacked=wider.unbacked[op],
+    )
+    by_site = np.array([*sums, *(concerned[op] for concerned in wider.reasons.values())], np.float64)
+    by_site[_WEIGHTED:] *= opinion.time_ms
+    parts = np.split(by_site, batch.graphs["first_site"][1:], axis=1)
+    return [Answer(part, list(wider.reasons)) for part in parts]
+
+
+def forecast_of(
+    bundle: Bundle,
+    graph: Graph,
+    structure: Structure,
+    host_work: HostWork,
+    answer: Answer,
+    device: DeviceSpec,
+    host: Host,
+) -> Forecast:
+    """The answer for each site, spread out over the nodes."""
+    table = np.zeros((len(answer.by_site), len(structure.node_calls)))
+    if len(ids := structure.kernel_nodes):
+        first = np.flatnonzero(np.diff(ids, prepend=-1))
+        sums = np.add.reduceat(answer.by_site[:, structure.kernel_sites], first, axis=1)
+        sums[_WEIGHTED:] /= sums[0]
+        table[:, ids[first]] = sums
+    nodes, spreads = _Sums(*table[:_NAMED]), bundle.calibration.of(device.kind)
+    host_time = bundle.calibration.host.time(host_work, host, device.kind)
+    on_gpu = device.kind != "cpu"
+    unchecked = UNCHECKED_PEAK_SPREAD if graph.step.compile or nodes.unbacked.any() else 0.0
+    return Forecast(
+        graph=graph,
+        device_ms=nodes.device_ms,
+        alone_ms=nodes.alone_ms,
+        idle_ms=nodes.idle_ms,
+        host_ms=host_time.node_ms,
+        workspace_bytes=nodes.workspace_bytes,
+        flops=nodes.flops,
+        moved_bytes=nodes.moved_bytes,
+        compute_bound=nodes.compute_bound > 0.5,
+        op_spread=nodes.op_spread,
+        workspace_spread=np.full(table.shape[1], spreads.workspace),
+        step_spread=nodes.step_spread,
+        unbacked=nodes.unbacked > 0,
+        measured=np.zeros(table.shape[1], bool),
+        syncs=structure.syncs if on_gpu else None,
+        context_spread=spreads.context,
+        host_spreads=host_time.spreads,
+        host_doubt=_HOST_DOUBT if on_gpu and not host.measured else None,
+        overhead_ms=SYNC_MS[device.kind] if len(ids) else 0.0,
+        peak_spread=math.hypot(spreads.peak, unchecked),
+        reserved_spread=math.hypot(spreads.reserved, unchecked),
+        doubts=[Doubt(*doubt) for doubt in zip(answer.reasons, table[_NAMED:], strict=True)],
+    )

@@ -1,7 +1,9 @@
 """The circumstances that ops run in, and the names under which the model learns about them."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lcm.analytic.work import Work
@@ -11,19 +13,21 @@ from lcm.graph import Step
 CURRENT_TORCH = (2, 9)
 """Labels from this version on teach the model itself. Older ones also teach an offset for their version."""
 
-EXPERTS = ("matmul", "convolution", "stream", "cpu")
+EXPERTS = ("matmul", "convolution", "attention", "stream", "cpu")
+
+_ENGINE_VARIANTS = ("matmul.quantized", "matmul.experts", "attention.prefill", "attention.decode")
+_SAME_DEVICE = {"cpu": math.log(1.5), "cuda": math.log(1.1)}
 
 
 @dataclass(frozen=True)
 class Setting:
     device: DeviceSpec
     step: Step
-    era: str = ""
-    """The torch version, if it is an old one."""
+    torch_version: str | None = None
 
 
 class Tokens(NamedTuple):
-    """Each has a learned vector, which is zero for a token that training never saw."""
+    """The names of a class of kernels. Each has a learned vector, which is zero if training never saw it."""
 
     variant: str
     op: str
@@ -31,39 +35,51 @@ class Tokens(NamedTuple):
     era: str
     architecture: str
     device: str
-    device_variant: str
+    chip: str
+    """The device for all of an expert's kernels, where `device` is for those of one precision."""
+
+    @property
+    def expert(self) -> str:
+        return self.variant.partition("/")[0]
 
 
 def tokens_of(name: str, work: Work, precision: str, setting: Setting) -> Tokens:
-    device, expert = setting.device, EXPERTS[expert_of(work, setting.device)]
-    variant = work.variant + (".backward" if work.backward else "")
+    device, era = setting.device, era_of(setting.torch_version)
+    expert = "cpu" if device.kind == "cpu" else work.kind if work.kind in EXPERTS else "stream"
+    variant = ".".join(filter(None, [work.variant, "backward" * work.backward, work.detail]))
     if device.kind != "cpu" and precision == "bf16":  # a GPU runs both half precisions alike
         precision = "fp16"
-    group = f"{work.kind}.{precision}" if work.matrix_flops else "depthwise" if work.batch else "stream"
+    # A serving engine's kernels are not torch's, so their labels do not vouch for torch's.
+    kind = work.variant if work.variant in _ENGINE_VARIANTS else work.kind
+    group = f"{kind}.{precision}" if work.matrix_flops else "depthwise" if work.batch else "stream"
     return Tokens(
         variant=f"{expert}/variant/{variant}",
         op=f"{expert}/op/{name}",
         precision=f"{expert}/precision/{group}",
-        era=f"{expert}/torch/{setting.era}/{variant}" if setting.era else "",
+        era=f"{expert}/torch/{era}/{variant}" if era else "",
         architecture=f"{expert}/architecture/{device.compute_capability}/{group}" if expert != "cpu" else "",
         device=f"{expert}/device/{device_key(device)}/{group}",
-        device_variant=f"{expert}/device/{device_key(device)}/{group}/{variant}",
+        chip=f"{expert}/device/{device_key(device)}/",
     )
-
-
-def expert_of(work: Work, device: DeviceSpec) -> int:
-    if device.kind == "cpu":
-        return 3
-    return 0 if work.kind == "matmul" else 1 if work.kind == "convolution" else 2
 
 
 def device_key(device: DeviceSpec) -> str:
     return f"{device.name} x{device.processors}"
 
 
-def host_token(device: DeviceSpec, source: str = "") -> str:
-    """The machine that issued the ops. Without a `source`, it is the one that predictions are made for."""
-    return f"host/{device_key(device)}/{source}"
+def known_as(device: DeviceSpec, known: Iterable[DeviceSpec]) -> DeviceSpec:
+    """The spec to make features from, given those that training knew.
+
+    A probe never gives the same rates twice, so a known device takes the spec that it had then. One that
+    shares only its name, as virtual CPUs do, must not be taken for it.
+    """
+    for spec in known:
+        if device_key(spec) == device_key(device):
+            rates = zip(_rates(spec), _rates(device), strict=True)
+            if all(abs(math.log(old / new)) < _SAME_DEVICE[device.kind] for old, new in rates):
+                return spec
+            return known_as(replace(device, name=f"{device.name} (another)"), known)
+    return device
 
 
 def torch_release(version: str | None) -> tuple[int, int] | None:
@@ -72,5 +88,16 @@ def torch_release(version: str | None) -> tuple[int, int] | None:
 
 
 def era_of(version: str | None) -> str:
+    """The release of torch, if it is an old one."""
     release = torch_release(version)
     return f"{release[0]}.{release[1]}" if release and release < CURRENT_TORCH else ""
+
+
+def _rates(device: DeviceSpec) -> tuple[float, ...]:
+    units = (device.tf32_tflops, device.fp16_tflops, device.bf16_tflops) if device.kind == "cuda" else ()
+    return (
+        device.fp32_tflops,
+        device.memory_bandwidth_gb_s,
+        device.cache_bytes,
+        *(rate or 1 for rate in units),
+    )

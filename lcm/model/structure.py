@@ -1,21 +1,27 @@
 """A graph's kernels and the edges between them, with repeats folded together.
 
-A kernel has three incoming edges: from the kernel before it, and from the writers of its two largest
-inputs. Kernels with the same op and the same edges get the same answer from the network, so they form one
-*site* and are computed once. A transformer's forty layers fold into one.
+A kernel has four neighbours: the kernel before it, the writers of its two largest inputs, and the first
+reader of its result. Kernels with the same op and the same neighbours get the same answer from the network,
+so they form one *site* and are computed once. A transformer's forty layers fold into one.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from lcm.analytic.work import work_of
+from lcm.analytic.work.parts import parts_of
 from lcm.graph import Graph, Op
 from lcm.graph.kinds import COLLECTIVE_PREFIX
 from lcm.graph.op import per_op
 
 ABSENT = -1
-EDGES = 3
+EDGES = 4
+
+# The columns of `Structure.sites`.
+OP, NEIGHBOURS, DISTANCES, CALL = 0, slice(1, 5), slice(5, 7), 7
+_READER = 4
 
 # Reuse distances count half-octaves of bytes. No cache is told apart outside 128 KiB to 1 GiB.
 _NEAREST, _FARTHEST = 34, 60
@@ -23,83 +29,125 @@ _NEAREST, _FARTHEST = 34, 60
 
 @dataclass(frozen=True)
 class Structure:
+    calls: list[Op]
+    """The graph's distinct ops, views included."""
+    node_calls: np.ndarray
     ops: list[Op]
-    """The distinct ops that launch kernels."""
+    """The distinct parts of those that launch kernels."""
     sites: np.ndarray
-    """(sites, 6): the op, the ops at the far end of its edges, and its two inputs' reuse distances."""
-    kernels: np.ndarray
-    """The ids of the nodes that launch kernels."""
+    """(sites, 8): the op, its neighbours, and its two inputs' reuse distances. The last is the call whose
+    workspace the site answers for, which only one of a call's parts does."""
+    kernel_nodes: np.ndarray
+    """The node of each kernel, in order."""
     kernel_sites: np.ndarray
     syncs: list[int]
     collectives: list[int]
-    batch_size: int | None
-    input_bytes: int
 
 
-def structure_of(graph: Graph) -> Structure:
+class _Part(NamedTuple):
+    """Its operands are given as places in the node's inputs followed by its outputs."""
+
+    op: Op
+    moved_bytes: int
+    first: int
+    second: int
+    leads: bool
+
+
+def structure_of(graph: Graph, *, split: bool) -> Structure:
+    """With `split`, an op that a GPU runs as several calls has a kernel for each."""
+    calls: dict[Op, int] = {}
     ops: dict[Op, int] = {}
-    known: dict[int, tuple[int, int, int, int, bool] | None] = {}  # by identity, which is quicker than a hash
+    known: dict[int, tuple[int, list[tuple[int, _Part]]]] = {}  # by identity, which is quicker than a hash
     touched_at = [ABSENT] * len(graph.storages)
-    writer = [ABSENT] * len(graph.storages)
-    sites: dict[tuple[int, ...], int] = {}
-    kernels, kernel_sites, syncs, collectives = [], [], [], []
+    writer: list[list[int] | None] = [None] * len(graph.storages)
+    kernels: list[list[int]] = []
+    node_calls, kernel_nodes, syncs, collectives = [], [], [], []
     clock, previous = 0, ABSENT
 
     for index, node in enumerate(graph.nodes):
-        op, inputs = node.op, node.inputs
+        op = node.op
+        if (entry := known.get(id(op))) is None:
+            found = [(ops.setdefault(each.op, len(ops)), each) for each in (_split if split else _whole)(op)]
+            entry = known[id(op)] = calls.setdefault(op, len(calls)), found
+        call, parts = entry
+        node_calls.append(call)
         if node.sync:
             syncs.append(index)
-        if id(op) not in known:
-            facts = _facts(op)
-            known[id(op)] = facts and (ops.setdefault(op, len(ops)), *facts)
-        if (entry := known[id(op)]) is None:
+        if not parts:
             if op.name.startswith(COLLECTIVE_PREFIX):
                 collectives.append(index)
             continue
-        row, moved, first, second, writes_in_place = entry
-        first_writer = second_writer = first_distance = second_distance = ABSENT
-        if first != ABSENT:
-            storage = inputs[first]
-            first_writer = writer[storage]
-            if touched_at[storage] != ABSENT:
-                first_distance = _distance(clock - touched_at[storage])
-            if second != ABSENT:
-                storage = inputs[second]
-                second_writer = writer[storage]
-                if touched_at[storage] != ABSENT:
-                    second_distance = _distance(clock - touched_at[storage])
-        site = (row, previous, first_writer, second_writer, first_distance, second_distance)
-        kernels.append(index)
-        kernel_sites.append(sites.setdefault(site, len(sites)))
-        for storage in inputs:
-            touched_at[storage] = clock
-        for storage in node.written if writes_in_place else node.outputs:
-            touched_at[storage], writer[storage] = clock, row
-        clock += moved
-        previous = row
+        operands = node.inputs + node.outputs
+        written = node.written
+        for row, (_, moved_bytes, first, second, leads) in parts:
+            kernel = [row, previous, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, call if leads else ABSENT]
+            for slot, place in ((2, first), (3, second)):
+                if place != ABSENT:
+                    storage = operands[place]
+                    if source := writer[storage]:
+                        kernel[slot] = source[OP]
+                        if source[_READER] == ABSENT:
+                            source[_READER] = row
+                    if touched_at[storage] != ABSENT:
+                        kernel[slot + 3] = _distance(clock - touched_at[storage])
+                    touched_at[storage] = clock
+            if leads:
+                for storage in node.inputs:
+                    touched_at[storage] = clock
+                for storage in written:
+                    touched_at[storage], writer[storage] = clock, kernel
+            kernels.append(kernel)
+            kernel_nodes.append(index)
+            clock += moved_bytes
+            previous = row
 
-    table = np.array(list(sites), dtype=np.int32).reshape(-1, 6)
+    sites: dict[tuple[int, ...], int] = {}
+    kernel_sites = [sites.setdefault(tuple(kernel), len(sites)) for kernel in kernels]
+    table = np.array(list(sites), dtype=np.int32).reshape(-1, CALL + 1)
     if len(kernels) > 1:  # what is read for the first time was last read one whole step ago
-        table[:, 4:][table[:, 4:] == ABSENT] = _distance(clock)
-    ids, at = np.array([kernels, kernel_sites], np.int32)
-    input_bytes = sum(storage.size_bytes for storage in graph.storages if storage.kind == "input")
-    return Structure(list(ops), table, ids, at, syncs, collectives, graph.batch_size, input_bytes)
+        table[:, DISTANCES][table[:, DISTANCES] == ABSENT] = _distance(clock)
+    ids, at = np.array([kernel_nodes, kernel_sites], np.int32)
+    return Structure(list(calls), np.array(node_calls, np.int32), list(ops), table, ids, at, syncs, collectives)
 
 
 def largest_inputs(op: Op) -> list[tuple[int, int]]:
     """(bytes, index) of the op's two largest inputs, padded with (0, ABSENT)."""
-    sizes = [(spec.touched_bytes, index) for index, spec in enumerate(op.inputs) if not spec.host]
+    # Of a convolution's input and weight, the gradient of one reads only the other.
+    work = work_of(op)
+    unread = {"fprop": 1, "dgrad": 1, "wgrad": 2}.get(work.detail) if work.backward else None
+    sizes = [
+        (spec.touched_bytes, index)
+        for index, spec in enumerate(op.inputs)
+        if not spec.host and index != unread
+    ]
     return [*sorted(sizes, key=lambda pair: -pair[0]), (0, ABSENT), (0, ABSENT)][:2]
 
 
 @per_op
-def _facts(op: Op) -> tuple[int, int, int, bool] | None:
+def _whole(op: Op) -> tuple[_Part, ...]:
     work = work_of(op)
     tensors = (*op.inputs, *op.outputs)
     if work.kind in ("view", "collective") or (tensors and all(spec.host for spec in tensors)):
-        return None
+        return ()
     (_, first), (_, second) = largest_inputs(op)
-    return work.moved_bytes, first, second, bool(op.mutates or op.aliases)
+    return (_Part(op, work.moved_bytes, first, second, True),)
+
+
+@per_op
+def _split(op: Op) -> tuple[_Part, ...]:
+    if not _whole(op) or (parts := parts_of(op)) == (op,):
+        return _whole(op)
+    lead = next((part for part in parts if part.name == op.name), parts[-1])
+    found = []
+    for part in parts:
+        (own,) = _whole(part) or _whole(op)
+        if part.mutates:  # the bias, which is added to the result
+            own = own._replace(first=len(op.inputs), second=ABSENT)
+        elif part.name == "aten.clone":
+            own = own._replace(first=op.inputs.index(part.inputs[0]))
+        found.append(own._replace(leads=part is lead))
+    return tuple(found)
 
 
 def _distance(between_bytes: int) -> int:

@@ -86,9 +86,8 @@ def _op_costs(forecast: Forecast) -> list[OpCost]:
     def sources(measured: np.ndarray) -> list[Source]:
         return np.select([measured, forecast.unbacked], ["measured", "analytic"], "predicted").tolist()
 
-    count = len(forecast.graph)
     times = estimates(forecast.device_ms, forecast.op_spread, sources(forecast.measured))
-    host_times = estimates(forecast.host_ms, np.full(count, forecast.host_spread), ["predicted"] * count)
+    host_times = list(map(forecast.host_estimate, forecast.host_ms.tolist()))
     workspace_sources = sources(forecast.measured & (forecast.workspace_spread == 0))
     workspaces = estimates(np.floor(forecast.workspace_bytes), forecast.workspace_spread, workspace_sources)
     flops, moved_bytes = forecast.flops.tolist(), forecast.moved_bytes.tolist()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.analytic.memory import context_bytes, live_bytes, replay
+from lcm.analytic.memory import context_bytes, least_bytes, live_bytes, replay
 from lcm.cost import Estimate
 from lcm.cost.cost import headroom
 from lcm.cost.units import size
@@ -44,14 +44,17 @@ def footprint(forecast: Forecast, device: DeviceSpec, capacity_bytes: float) -> 
     # A CPU has no caching allocator: it reserves what it allocates.
     cached = estimate(replayed.reserved_bytes, forecast.reserved_spread) if device.kind == "cuda" else peak
     value, low, high = map(max, peak, cached)
-    reserved = Estimate(value, low, high, "predicted")
-    return Footprint(
-        Estimate(*peak, "predicted"), reserved, headroom(capacity_bytes, context_bytes(device), reserved)
-    )
+    needed = reserved = Estimate(value, low, high, "predicted")
+    context = context_bytes(device)
+    if device.kind == "cuda" and high + context > capacity_bytes:  # Then the allocator's cache gives way.
+        least = estimate(least_bytes(graph, device, forecast.workspace_bytes), forecast.reserved_spread)
+        value, low, high = map(max, peak, least)
+        needed = Estimate(value, low, high, "predicted")
+    return Footprint(Estimate(*peak, "predicted"), reserved, headroom(capacity_bytes, context, needed))
 
 
 def _workspace_doubt(forecast: Forecast, peak_bytes: int) -> tuple[float, float]:
-    """How far the peak falls and rises with the workspaces at their bounds. The peaks that calibrate a GPU's
+    """How far the peak falls and rises with the workspaces at their bounds. Most peaks that calibrate a GPU's
     intervals hold almost none, where a half-precision convolution's can be a third of the peak."""
     workspace = forecast.workspace_bytes
     if workspace.max(initial=0) <= peak_bytes / 200:
@@ -65,17 +68,19 @@ def _workspace_doubt(forecast: Forecast, peak_bytes: int) -> tuple[float, float]
 
 
 def fit_reasons(memory: Footprint, device: DeviceSpec, capacity_bytes: float) -> list[str]:
-    """What to say of a step that does not surely fit."""
+    """What to say of a step that does not fit with room to spare."""
     peak, reserved, left = memory
-    if left.low >= 0:
-        return []
     context = context_bytes(device)
-    needs = f"it needs {size(reserved)}" + (f" and {size(context)} for the CUDA context" if context else "")
+    if left.low >= 0:
+        tight = reserved.value + context > capacity_bytes
+        return ["It fits only as the allocator gives its cache back, which may slow the step."] * tight
+    needed = headroom(capacity_bytes, context, left)  # What the headroom leaves of the memory.
+    needs = f"it needs {size(needed)}" + (f" and {size(context)} for the CUDA context" if context else "")
     verdict = "It does not fit" if left.high < 0 else "Whether it fits is too close to call"
     reasons = [f"{verdict}: {needs}, of {size(capacity_bytes)}."]
     if left.value < 0 and peak.high + context <= capacity_bytes:
         reasons.append(
-            "The tensors alone would fit, and the rest is the allocator's cache. It may run with "
+            "The tensors alone would fit, and the rest is gaps between them. It may run with "
             "PYTORCH_ALLOC_CONF=expandable_segments:True."
         )
     return reasons

@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple, overload
 
 from lcm.cost import Cost
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
+from lcm.devices.hosts import HostLike, resolve_host
 from lcm.errors import LcmError, unknown
 from lcm.files import PathLike
 from lcm.graph import Graph
-from lcm.model.bundle import Bundle
+from lcm.model.bundle import Bundle, load_bundle
 from lcm.model.forecaster import Forecaster
 from lcm.predictor.costing import cost_from
 from lcm.predictor.evidence import Evidence
@@ -43,6 +44,8 @@ class Predictor:
     `budget_s` seconds a call at most. Measurements are kept in the file `store`, unless that is None.
     `bundle` is a trained model's folder or mlflow URI. `memory_limit_bytes` replaces the device's memory.
     `allow_ops` names the custom ops, or their namespaces, that may be run for a graph from a file.
+    `host` is the machine that issues a GPU's ops: "server", "local", or a file that `lcm doctor --json`
+    wrote. By default it is this machine for a local GPU, and a typical rented server for any other.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Predictor:
         bundle: PathLike | Bundle | None = None,
         memory_limit_bytes: float | None = None,
         allow_ops: Collection[str] = (),
+        host: HostLike | None = None,
     ) -> None:
         self._policy = Policy(fallback, tolerance, budget_s, memory_limit_bytes)
         spec = resolve_device(device)
@@ -63,7 +67,8 @@ class Predictor:
             Measurer, store=open_store(store), allow_ops=allow_ops, require_store=False
         )
         self._records = Records(self._measurer_for(spec))
-        self._forecaster = Forecaster(bundle if isinstance(bundle, Bundle) else Bundle.load(bundle))
+        self._asked_host, self._host = host, resolve_host(host, spec)
+        self._forecaster = Forecaster(bundle if isinstance(bundle, Bundle) else load_bundle(bundle))
 
     @property
     def device(self) -> DeviceSpec:
@@ -95,13 +100,16 @@ class Predictor:
         return f"Predictor(device={self.device.local or self.device.short_name!r}, {options})"
 
     def with_options(self, **changes: Any) -> "Predictor":
-        """A predictor with the same bundle and store, and another `device`, `fallback`, `tolerance`,
-        `budget_s` or `memory_limit_bytes`."""
+        """A predictor with the same bundle and store, and another `device`, `host`, `fallback`,
+        `tolerance`, `budget_s` or `memory_limit_bytes`."""
         sibling = copy.copy(self)
-        if "device" in changes:
-            sibling._records = Records(self._measurer_for(changes.pop("device")))
+        if changes.keys() & {"device", "host"}:
+            if "device" in changes:
+                sibling._records = Records(self._measurer_for(changes.pop("device")))
+            sibling._asked_host = changes.pop("host", self._asked_host)
+            sibling._host = resolve_host(sibling._asked_host, sibling.device)
         for name in changes.keys() - vars(self._policy).keys():
-            raise unknown("option", name, ["device", *vars(self._policy)])
+            raise unknown("option", name, ["device", "host", *vars(self._policy)])
         sibling._policy = replace(self._policy, **changes)
         return sibling
 
@@ -204,7 +212,7 @@ class Predictor:
     def _answer(self, questions: list[_Question], budget: Budget) -> Iterator[Cost]:
         device, policy, records = self.device, self._policy, self._records
         graphs = [question.graph for question in questions]
-        forecasts = self._forecaster.forecast(graphs, device)
+        forecasts = self._forecaster.forecast(graphs, device, self._host)
         forbidden = prohibition(device, policy)
         cases = records.recall(
             [Evidence(*pair, obstacle=forbidden) for pair in zip(graphs, forecasts, strict=True)]
@@ -246,6 +254,7 @@ def predict(
     bundle: PathLike | None = None,
     memory_limit_bytes: float | None = None,
     allow_ops: Collection[str] = (),
+    host: HostLike | None = None,
 ) -> Cost:
     """The time and memory of one step of `program` on `device`, which this machine need not have.
 
@@ -261,6 +270,7 @@ def predict(
         bundle=bundle,
         memory_limit_bytes=memory_limit_bytes,
         allow_ops=allow_ops,
+        host=host,
     )
     return predictor.predict(
         program, args, kwargs, train=train, loss=loss, optimizer=optimizer, autocast=autocast, compile=compile

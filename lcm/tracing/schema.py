@@ -16,6 +16,9 @@ _UNDECLARED_VIEWS: dict[str, tuple[str | None, ...]] = {
     "aten.unsafe_split_with_sizes": ("self",),
     "aten._cudnn_rnn": (None, None, None, None, "weight_buf"),
 }
+# TensorIterator lays out their results, and their meta kernels do so otherwise.
+_ACTIVATIONS = "elu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish softplus softshrink"
+_UNTAGGED_POINTWISE = frozenset(f"{name}_backward.default" for name in _ACTIVATIONS.split())
 # A schema gives these defaults as numbers.
 _ENUMERATIONS: dict[str, dict[int, Any]] = {
     "dtype": {4: torch.int64, 6: torch.float32},
@@ -65,6 +68,7 @@ def read_schema(func: Overload) -> Schema:
     written = tuple(argument.name for argument in aliased if argument.alias_info.is_write)
     sources = _UNDECLARED_VIEWS.get(name) or tuple(_source(result, aliased) for result in schema.returns)
     restrides = torch.Tag.inplace_view in tags
+    pointwise = torch.Tag.pointwise in tags or func.__name__ in _UNTAGGED_POINTWISE
     builtin = name.startswith("aten.")
     in_place = builtin and name.endswith("_") and written[:1] == ("self",) and not restrides
     return Schema(
@@ -77,7 +81,7 @@ def read_schema(func: Overload) -> Schema:
         written=written,
         restrides=restrides,
         in_place=in_place and len(sources) <= 1,
-        pointwise=builtin and torch.Tag.pointwise in tags and len(sources) == 1 and (in_place or not written),
+        pointwise=builtin and pointwise and len(sources) == 1 and (in_place or not written),
         random=torch.Tag.nondeterministic_seeded in tags,
         composite=internals.is_composite(func),
     )

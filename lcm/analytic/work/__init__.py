@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from lcm.analytic.work import contractions, streams
+from lcm.analytic.work import contractions, engines, streams
 from lcm.analytic.work.record import Work
 from lcm.graph import Op
 from lcm.graph.fusion import body
@@ -17,10 +17,10 @@ __all__ = ["Work", "work_of"]
 def work_of(op: Op) -> Work:
     kind = kind_of(op)
     work = Work(kind, kind) if kind in ("view", "collective") else streams.count_bytes(op, kind)
-    if rule := _RULES.get(kind):
+    if rule := engines.RULES.get(op.name) or _RULES.get(kind):
         try:
             rule(op, work)
-        except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
             # A call that does not follow its name's schema, as in a hand-made graph, is costed as unknown.
             return streams.count_bytes(op, "other")
     return work

@@ -3,6 +3,7 @@
 import math
 
 from lcm.analytic.work.access import alignment_bytes, is_channels_last, is_contiguous, is_dense
+from lcm.analytic.work.engines import distinct_experts
 from lcm.analytic.work.record import Work
 from lcm.graph import Op, TensorSpec
 from lcm.graph.kinds import base_name
@@ -20,8 +21,10 @@ def matmul(op: Op, work: Work) -> None:
     # Packed weights do not show n, but the output does.
     work.n = output.shape[-1] if len(second.shape) > 1 else 1
     work.matrix_flops = 2.0 * work.batch * work.m * work.n * work.k
-    if "grouped" in name and len(first.shape) == 3 and len(second.shape) == 2:
-        work.matrix_flops /= work.batch  # the groups share the output's columns
+    if "grouped" in name:
+        _share_out(first, second, output, work)
+    elif "pack" in name:
+        work.detail = "packed"
     work.lane_ops = output.numel
     work.variant = "matmul.batched" if work.batch > 1 else "matmul.plain"
     work.first_transposed, work.second_transposed = first.strides[-1] != 1, second.strides[-1] != 1
@@ -32,6 +35,19 @@ def matmul(op: Op, work: Work) -> None:
             _add_pass(work, spec)
     if work.bias and len(op.inputs[0].shape) > 1 and not op.mutates:  # only a vector rides in the epilogue
         _add_pass(work, output)
+
+
+def _share_out(first: TensorSpec, second: TensorSpec, output: TensorSpec, work: Work) -> None:
+    """The groups of a grouped matmul share the rows, the columns or the depth of its 2-D operands."""
+    work.detail = "grouped"
+    work.groups = next(spec.shape[0] for spec in (first, second, output) if len(spec.shape) == 3)
+    if len(first.shape) == 3 and len(second.shape) == 2:
+        work.matrix_flops /= work.batch
+    elif len(first.shape) == 2 and len(second.shape) == 3:  # an expert without rows is not read
+        unread = 1 - distinct_experts(work.groups, work.m) / work.groups
+        work.read_bytes -= int(second.touched_bytes * unread)
+    elif len(first.shape) == 2:
+        work.detail = "grouped_depth"
 
 
 def convolution(op: Op, work: Work) -> None:
@@ -53,7 +69,13 @@ def convolution(op: Op, work: Work) -> None:
     work.alignment_bytes = alignment_bytes(image.item_bytes, image.shape[1], result.shape[1])
     work.first_transposed = transposed
     work.second_transposed = weight.shape[-1] != weight.shape[-2] and len(weight.shape) > 3
-    work.launches = passes
+    work.launches, work.image_dims = passes, len(image.shape) - 2
+    if work.backward and wanted == [False, True]:
+        work.detail = "wgrad"
+        work.read_bytes -= weight.touched_bytes
+    elif passes == 1:  # cuDNN's names. A transposed convolution is the input gradient of a plain one.
+        work.detail = "dgrad" if work.backward != transposed else "fprop"
+        work.read_bytes -= image.touched_bytes * work.backward
     flops = 2.0 * groups * work.m * work.n * work.k * passes
 
     if groups > 1 and weight.shape[1] == 1 and not transposed:
@@ -97,6 +119,8 @@ def attention(op: Op, work: Work) -> None:
     work.lane_ops = 8.0 * scores * passes
     work.launches = 3 if work.backward else 1
     work.variant = "attention.efficient" if "efficient" in op.name else "attention.flash"
+    work.detail = "cudnn" if "cudnn" in op.name else ""
+    work.groups = max(work.batch * work.n * work.k // key.numel, 1)
 
 
 def rnn(op: Op, work: Work) -> None:

@@ -13,6 +13,8 @@ class Work:
     kind: Kind
     variant: str
     """The kernel that CUDA would choose, as far as shapes tell: "convolution.depthwise_native"."""
+    detail: str = ""
+    """What else tells the variant's kernels apart: the library, the pass or the weights' format."""
     dtype: str = "float32"
     read_bytes: int = 0
     written_bytes: int = 0
@@ -44,6 +46,10 @@ class Work:
     bias: bool = False
     """It adds a bias or a mask."""
     causal: bool = False
+    groups: int = 1
+    """The experts that share out the rows, or the query heads that share a key head."""
+    skew: float = 0.0
+    """How unevenly the experts are loaded."""
 
     # As `rows` independent reductions of `row_length` elements.
     rows: int = 0
@@ -55,6 +61,7 @@ class Work:
     dilation: int = 1
     channels: int = 0
     width: int = 0
+    image_dims: int = 0
     channels_last: bool = False
 
     parts: int = 1

@@ -123,6 +123,7 @@ def norm(op: Op, work: Work) -> None:
     if work.backward:  # the weight's gradient reads both tensors again
         work.extra_bytes += 2 * source.touched_bytes
         work.launches += 1
+        work.detail = "" if any(op.arg("output_mask", (True, True))[1:]) else "frozen"
     _copy_unless(is_contiguous(source), source, work)
 
 
@@ -242,7 +243,7 @@ def _set_rows(work: Work, source: TensorSpec, reduced: set[int]) -> None:
 
 def _set_image(work: Work, image: TensorSpec) -> None:
     work.channels, work.width = image.shape[1], image.shape[-1]
-    work.channels_last = is_channels_last(image)
+    work.channels_last, work.image_dims = is_channels_last(image), len(image.shape) - 2
     work.rows, work.row_length = image.shape[0] * image.shape[1], math.prod(image.shape[2:])
     work.alignment_bytes = alignment_bytes(
         image.item_bytes, work.channels if work.channels_last else work.row_length

@@ -1,6 +1,7 @@
 """The scratch memory that libraries and kernels take from the allocator, beside an op's results.
 
-These are priors, worked out from what each kernel has to copy. The model learns a correction to them.
+These are rules, worked out from what each kernel has to copy. The model corrects those of libraries whose
+choice of kernel is closed.
 """
 
 import numpy as np
@@ -20,7 +21,7 @@ def workspace_prior(op: Op, device: DeviceSpec, step: Step) -> int:
         if device.kind == "cuda"
         else cpu.scratch_bytes(op, work, device)
     )
-    return packing_bytes(op, work) + scratch
+    return packing_bytes(op, work, device.kind == "cuda") + scratch
 
 
 def workspace_priors(graph: Graph, device: DeviceSpec, step: Step | None = None) -> np.ndarray:

@@ -8,7 +8,9 @@ from lcm.graph import Op, TensorSpec
 _IMAGE_NORMS = ("batch_norm", "batch_norm_backward", "group_norm", "group_norm_backward")
 
 
-def packing_bytes(op: Op, work: Work) -> int:
+def packing_bytes(op: Op, work: Work, cuda: bool) -> int:
+    if cuda and op.name.startswith("aten.native_batch_norm"):  # Its kernels take any strides.
+        return 0
     if op.name == "aten.roll":  # It rolls one dimension at a time.
         return op.output_bytes * (len(op.arg("dims", ())) > 1)
     if work.kind == "matmul":  # BLAS needs one unit stride.

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,7 @@ def read_csv(path: Path, *required: str) -> Iterator[Row]:
         raise LcmError(f"The table {path} is not CSV in UTF-8: {first_line(error)}.") from error
 
 
-def read_parquet(path: Path, *required: str) -> Iterator[Row]:
+def read_parquet(path: Path, *required: str, optional: Sequence[str] = ()) -> Iterator[Row]:
     try:
         table = pq.ParquetFile(pa.BufferReader(read_bytes(path, "table", MAX_BYTES))).read()
     except (OSError, pa.ArrowException) as error:
@@ -85,7 +85,8 @@ def read_parquet(path: Path, *required: str) -> Iterator[Row]:
             f"The table {path} is not Parquet: {first_line(error)} In a git checkout, run `git lfs pull`."
         ) from error
     _check_columns(path, table.column_names, required)
-    for line, cells in enumerate(table.select(required).to_pylist(), start=1):
+    columns = [*required, *(name for name in optional if name in table.column_names)]
+    for line, cells in enumerate(table.select(columns).to_pylist(), start=1):
         yield Row(path, line, cells)
 
 

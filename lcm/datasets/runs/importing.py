@@ -3,23 +3,43 @@
 import runpy
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lcm.datasets.runs.matching import Matching, match
-from lcm.datasets.runs.recording import Run, read_runs
+from lcm.datasets.runs.recording import Run, count_runs, read_runs
 from lcm.devices import resolve_device
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free
 from lcm.profiling.record import NO_OP, Kernel, Measurement, Record
 from lcm.profiling.settings import torch_settings
-from lcm.tracing import capture
+from lcm.tracing.options import read_options, target_of
+from lcm.tracing.tracer import trace
 
 _VERSIONS = {"torch": "2.11.0", "cuda": "13.0", "cudnn": "91900"}
 """Of a run that does not state its own."""
+
+
+def records_of_runs(root: Path, report: Callable[[str, int, int], None]) -> list[Record]:
+    total, records = count_runs(root), []
+    for run, graph in traced_runs(root):
+        try:
+            records.append(record_of(run, graph))
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+            raise LcmError(f"The run {run.name} is damaged: {cause}.") from error
+        report("Tracing the runs", len(records), total)
+    return records
+
+
+def matched_share(records: Iterable[Record]) -> float:
+    """Of the kernels' time, the share that was found an op for."""
+    kernels = [kernel for record in records if record.measurement for kernel in record.measurement.kernels]
+    total_ms = sum(kernel.busy_ms for kernel in kernels)
+    return sum(kernel.busy_ms for kernel in kernels if kernel.op != NO_OP) / total_ms if total_ms else 0.0
 
 
 def traced_runs(root: Path) -> Iterator[tuple[Run, Graph]]:
@@ -67,19 +87,26 @@ def record_of(run: Run, graph: Graph, matching: Matching | None = None) -> Recor
         least_memory_bytes=summary.get("least_bytes"),
         context_bytes=summary.get("context_bytes"),
     )
-    device, versions = resolve_device(summary["gpu"]), summary.get("versions", _VERSIONS)
-    return Record.of(graph, device, versions, graph.step, "wall", measurement, family=run.family)
+    device = resolve_device(summary["gpu"])
+    return Record.of(graph, device, _versions(run), graph.step, "wall", measurement, family=run.family)
+
+
+def _versions(run: Run) -> dict[str, str]:
+    return run.summary.get("versions", _VERSIONS)
 
 
 def _trace(build: Any, run: Run) -> Graph:
     spec = run.spec
     settings = Step(matmul_tf32=bool(spec.get("tf32")), cudnn_benchmark=bool(spec.get("cudnn_benchmark")))
+    # The kernels are to be those that the recording's torch chose, whichever one is installed.
+    target = replace(target_of(resolve_device(run.summary["gpu"])), torch_version=_versions(run)["torch"])
+    options = {"train": False, "loss": None, "optimizer": None, "autocast": None, "compile": False}
     with torch_settings(settings), warnings.catch_warnings(action="ignore"):
         try:
             program = build(spec, "meta")
         except NotImplementedError:  # Its constructor computes with tensors, as RegNet's does.
             program = build(spec, "cpu")
-        graph = capture(
-            program.model, program.args, program.kwargs, device=run.summary["gpu"], **program.options
+        graph = trace(
+            program.model, program.args, program.kwargs, target, read_options(**options | program.options)
         )
     return replace(graph, name=run.name)

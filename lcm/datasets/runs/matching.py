@@ -5,6 +5,7 @@ has a name for stands for them all.
 """
 
 import json
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +17,7 @@ from lcm.graph.kinds import is_free
 _FARTHEST = 400
 """The most calls that may be skipped to bring the two sequences back in step."""
 _CONFIRMING = 3
+_SAME_KERNEL = {"aten._index_put_impl": "aten.index_put", "aten.new_zeros": "aten.zeros"}
 
 
 @dataclass
@@ -24,6 +26,8 @@ class ProfiledOp:
     shape: tuple[int, ...] | None
     """Of its first argument, if that is a tensor."""
     host_us: float
+    row: int
+    """Of the run's ops."""
     kernels: list[int] = field(default_factory=list)
     """Rows of the run's kernels."""
     allocations: list[int] = field(default_factory=list)
@@ -55,8 +59,8 @@ def match(graph: Graph, run: Run) -> Matching:
     traced = []
     for op in (graph.nodes[index].op for index in working):
         first = op.tensor(op.args[0][0]) if op.args else None
-        traced.append((_plain(op.name), (first and first.shape) or None))
-    pairs = _align(traced, [(op.name, op.shape) for op in profiled])
+        traced.append(_key(_plain(op.name), (first and first.shape) or None))
+    pairs = _align(traced, [_key(op.name, op.shape) for op in profiled])
     by_node, found = {working[left]: profiled[right] for left, right in pairs.items()}, set(pairs.values())
     return Matching(
         by_node,
@@ -65,19 +69,28 @@ def match(graph: Graph, run: Run) -> Matching:
     )
 
 
+def _key(name: str, shape: tuple[int, ...] | None) -> Hashable:
+    """A cast of a recurrent layer's weight goes by its size, since the profiler shows it flattened."""
+    if name == "aten.zeros" or shape is None:
+        return name, None
+    return name, math.prod(shape) if name in ("aten.copy", "aten._to_copy") else shape
+
+
 def _outermost(run: Run, names: set[str]) -> list[ProfiledOp]:
     """An op that launches a kernel outside all of `names` stands for itself."""
-    launching = set(run.kernels["op"])
+    launching, parents = set(run.kernels["op"]), _parents(run)
+    wrappers, saved_copies = _preludes(run, parents)
     found: list[ProfiledOp] = []
     owners: list[ProfiledOp | None] = []
-    stacks: dict[bool, list[ProfiledOp | None]] = {False: [], True: []}
-    for row, (depth, thread, name, duration_us, dims) in enumerate(zip(*run.ops.values(), strict=True)):
-        stack = stacks[thread]
-        del stack[depth:]
-        owner = stack[-1] if stack else None
-        if owner is None and (_plain(name) in names or row in launching):
-            found.append(owner := ProfiledOp(_plain(name), _first_shape(dims), duration_us))
-        stack.append(owner)
+    calls = zip(parents, run.ops["name"], run.ops["duration_us"], run.ops["dims"], strict=True)
+    for row, (parent, name, duration_us, dims) in enumerate(calls):
+        owner = None if parent is None else owners[parent]
+        if owner and row in saved_copies and owner.row == parent:
+            owner.host_us -= duration_us
+            owner = ProfiledOp(_plain(name), _first_shape(dims), duration_us, row)
+            found.insert(-1, owner)
+        elif owner is None and (row in launching or (_plain(name) in names and row not in wrappers)):
+            found.append(owner := ProfiledOp(_plain(name), _first_shape(dims), duration_us, row))
         owners.append(owner)
     owners.append(None)  # The row -1 is outside every op.
     for index, row in enumerate(run.kernels["op"]):
@@ -87,6 +100,42 @@ def _outermost(run: Run, names: set[str]) -> list[ProfiledOp]:
         if owner := owners[row]:
             owner.allocations.append(size)
     return found
+
+
+def _parents(run: Run) -> list[int | None]:
+    parents: list[int | None] = []
+    stacks: dict[bool, list[int]] = {False: [], True: []}
+    for row, (depth, thread) in enumerate(zip(run.ops["depth"], run.ops["autograd_thread"], strict=True)):
+        stack = stacks[thread]
+        del stack[depth:]
+        parents.append(stack[-1] if stack else None)
+        stack.append(row)
+    return parents
+
+
+def _preludes(run: Run, parents: list[int | None]) -> tuple[set[int], set[int]]:
+    """What the profiler lists inside an op although it is dispatched before it, and so has its own node.
+
+    Autocast casts the arguments, or `where` makes tensors of its scalars, and calls the op again: those
+    are the wrappers. Autograd copies what an in-place op is about to overwrite: those are the saved copies.
+    """
+    names, wrappers, saved_copies = run.ops["name"], set(), set()
+    begun: set[int] = set()
+    for row, (parent, name) in enumerate(zip(parents, names, strict=True)):
+        if parent is None:
+            continue
+        if name == names[parent] and (parent not in begun or name == "aten::_cudnn_rnn"):
+            wrappers.add(parent)
+        elif parent in wrappers:  # It calls itself more than once, as `roll` does for each dimension.
+            wrappers.remove(parent)
+        if name == "aten::clone" and names[parent].endswith("_") and parent not in begun:
+            saved_copies.add(row)
+        if name not in ("aten::to", "aten::detach") and (names[parent], name) != (
+            "aten::where",
+            "aten::scalar_tensor",
+        ):
+            begun.add(parent)
+    return wrappers, saved_copies
 
 
 def _align(left: Sequence[Hashable], right: Sequence[Hashable]) -> dict[int, int]:
@@ -112,9 +161,9 @@ def _align(left: Sequence[Hashable], right: Sequence[Hashable]) -> dict[int, int
 
 @lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
-    """Autograd works in place where it can, which a trace cannot always tell."""
+    """For stand-ins, autograd's formulas take other forms of some ops, such as those not in place."""
     name = name.replace("::", ".").rstrip("_")
-    return "aten.index_put" if name == "aten._index_put_impl" else name
+    return _SAME_KERNEL.get(name, name)
 
 
 @lru_cache(maxsize=2**14)

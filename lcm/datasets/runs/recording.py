@@ -16,10 +16,11 @@ from lcm.files import read_bytes
 Columns = dict[str, list[Any]]
 
 _TABLES = {
-    "ops": ["depth", "autograd_thread", "name", "duration_us", "dims"],
+    "ops": ["depth", "autograd_thread", "name", "duration_us", "dims", "strides"],
     "kernels": ["op", "name", "duration_ns", "busy_ns"],
     "allocations": ["op", "bytes"],
 }
+_REQUIRED = ("id", "gpu", "spec", "wall_ms", "host_ms", "peak_bytes", "reserved_bytes")
 _MAX_BYTES = 64 * 2**20
 
 
@@ -48,25 +49,47 @@ class Run:
 
 def read_runs(root: Path) -> Iterator[Run]:
     """The runs in each of `root`'s folders that has a runs.jsonl."""
-    if not (listings := sorted(root.glob("*/runs.jsonl"))):
-        raise LcmError(f"{root} holds no GPU/runs.jsonl. Give the folder that has programs.py.")
-    for listing in listings:
+    for listing in _listings(root):
+        summaries = _summaries(listing)
         try:
-            lines = read_bytes(listing, "list of runs", _MAX_BYTES).decode("utf-8-sig").splitlines()
-            summaries = [json.loads(line) for line in lines if line.strip()]
             tables = [
                 pq.read_table(
                     listing.with_name(f"{name}.parquet"),
                     columns=["run", *columns],
-                    read_dictionary=["run", "name", "dims"],
+                    read_dictionary=["run", "name", "dims", "strides"],
                 )
                 for name, columns in _TABLES.items()
             ]
             for summary in summaries:
                 own = (table.filter(pc.field("run") == summary["id"]).drop_columns("run") for table in tables)
                 yield Run(summary, *map(_columns, own))
-        except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
+        except (OSError, pa.ArrowException) as error:
             raise LcmError(f"The recording in {listing.parent} is damaged: {first_line(error)}.") from error
+
+
+def count_runs(root: Path) -> int:
+    return sum(len(_summaries(listing)) for listing in _listings(root))
+
+
+def _listings(root: Path) -> list[Path]:
+    if not (listings := sorted(root.glob("*/runs.jsonl"))):
+        raise LcmError(f"{root} holds no GPU/runs.jsonl. Give the folder that has programs.py.")
+    return listings
+
+
+def _summaries(listing: Path) -> list[dict[str, Any]]:
+    summaries = []
+    for number, line in enumerate(read_bytes(listing, "list of runs", _MAX_BYTES).splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            summary = json.loads(line)
+        except ValueError as error:
+            raise LcmError(f"Line {number} of {listing} is not JSON: {first_line(error)}.") from error
+        if missing := [name for name in _REQUIRED if not isinstance(summary, dict) or name not in summary]:
+            raise LcmError(f"Line {number} of {listing} is no run: it lacks {', '.join(missing)}.")
+        summaries.append(summary)
+    return summaries
 
 
 def _columns(table: pa.Table) -> Columns:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
+from torch.torch_version import TorchVersion
 
 from lcm.graph import Target, TensorSpec
 from lcm.tracing import internals, layouts
@@ -21,8 +22,6 @@ FLASH, EFFICIENT, CUDNN, MATH = (
 _USUAL_ORDER = (FLASH, EFFICIENT, MATH, CUDNN)
 _CUDNN_FIRST = (CUDNN, FLASH, EFFICIENT, MATH)
 _HALVES = ("float16", "bfloat16")
-_SINCE_2_14 = torch.__version__ >= "2.14"
-"""cuDNN takes heads of 256 but only dropout in sixteenths, and the efficient kernel takes grouped queries."""
 
 Capability = tuple[int, int]
 
@@ -36,6 +35,13 @@ class Problem(NamedTuple):
     causal: bool = False
     needs_gradient: bool = False
     mask_needs_gradient: bool = False
+    torch_version: str | None = None
+    """By default the installed one."""
+
+    @property
+    def since_2_14(self) -> bool:
+        """From then on cuDNN takes other heads and less dropout, and the efficient kernel grouped queries."""
+        return TorchVersion(self.torch_version or torch.__version__) >= "2.14"
 
 
 def default_order(capability: Capability) -> tuple[int, ...]:
@@ -74,7 +80,7 @@ def _suits_efficient(problem: Problem, capability: Capability) -> bool:
     return (
         query.dtype in dtypes
         and key.shape[1] == value.shape[1]
-        and (_SINCE_2_14 or query.shape[1] == key.shape[1])
+        and (problem.since_2_14 or query.shape[1] == key.shape[1])
         and query.shape[3] % alignment == value.shape[3] % alignment == 0
         and (mask is None or mask.strides[-1:] == (1,))
     )
@@ -84,8 +90,10 @@ def _suits_cudnn(problem: Problem, capability: Capability) -> bool:
     query, key, value, mask = problem[:4]
     sizes = query.shape[3], value.shape[3]
     wide = sizes == (192, 128)
-    if _SINCE_2_14:
+    if problem.since_2_14:
         wide = wide or sizes == (256, 256) or (max(sizes) <= 256 and not problem.needs_gradient)
+    elif capability == (9, 0):
+        wide = max(sizes) <= 256
     return (
         capability >= (8, 0)
         and query.dtype in _HALVES
@@ -93,7 +101,7 @@ def _suits_cudnn(problem: Problem, capability: Capability) -> bool:
         and sizes[0] % 8 == sizes[1] % 8 == 0
         and key.shape[2] > 1
         and not (problem.dropout and query.shape[2] == 1)
-        and not (_SINCE_2_14 and problem.dropout * 16 % 1)
+        and not (problem.since_2_14 and problem.dropout * 16 % 1)
         and not problem.mask_needs_gradient
         and (mask is None or (len(mask.shape) in (2, 4) and mask.strides[-1] == 1))
     )
@@ -137,7 +145,7 @@ def attend(
     fitting = q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
     check(fitting, "the query {}, key {} and value {} do not fit together", q, k, v)
     trains_mask = attn_mask is not None and attn_mask.requires_grad
-    problem = Problem(q, k, v, mask, dropout_p, is_causal, needs_gradient, trains_mask)
+    problem = Problem(q, k, v, mask, dropout_p, is_causal, needs_gradient, trains_mask, target.torch_version)
     capability = target.compute_capability or (8, 0)
     order = _allowed_order(capability)
     if q.shape[-3:-2] != k.shape[-3:-2] and not (enable_gqa and q.shape[-3] % k.shape[-3] == 0):

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from lcm.tracing import internals
+from lcm.tracing import internals, layouts
 from lcm.tracing.schema import read_schema
+from lcm.tracing.stand_in import new_stand_in
 
 if TYPE_CHECKING:
     from lcm.tracing.recorder import Recorder
@@ -50,7 +51,7 @@ def policies() -> dict[str, Policy]:
     }
     registered = internals.aten_ops_with_kernel("AutocastCUDA")
     table = {name: policy for policy, names in lists.items() for name in names.split() if name in registered}
-    return table | dict.fromkeys(RECURRENT, _to_lower_uncached)
+    return table | dict.fromkeys(RECURRENT, _to_half_together)
 
 
 class Caster(NamedTuple):
@@ -91,8 +92,20 @@ def _to_lower(caster: Caster, func: Any, args: Any, kwargs: Any) -> Arguments:
     return caster.all(args, kwargs, caster.lower_dtype, cache=True)
 
 
-def _to_lower_uncached(caster: Caster, func: Any, args: Any, kwargs: Any) -> Arguments:
-    return caster.all(args, kwargs, caster.lower_dtype, cache=False)
+def _to_half_together(caster: Caster, func: Any, args: Any, kwargs: Any) -> Arguments:
+    """A recurrent layer's weights are copied into one new buffer. It runs in float16 under bfloat16 too."""
+    recorder, position = caster.recorder, list(read_schema(func).defaults).index("params")
+    weights = args[position]
+    if _is_eligible(weights[0]) and weights[0].dtype != torch.float16:
+        flat = torch.zeros(sum(map(torch.numel, weights)), dtype=torch.float16, device=recorder.device)
+        casts, offset = [], 0
+        for weight in weights:
+            spec = layouts.contiguous(weight.shape, "float16")._replace(offset=offset)
+            part = new_stand_in(spec, flat.dtype, recorder.traced(flat).lease, recorder.device)
+            casts.append(part.copy_(weight))
+            offset += spec.numel
+        args = (*args[:position], casts, *args[position + 1 :])
+    return caster.all(args, kwargs, torch.float16, cache=False)
 
 
 def _to_float32(caster: Caster, func: Any, args: Any, kwargs: Any) -> Arguments:

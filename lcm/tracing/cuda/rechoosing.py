@@ -43,6 +43,7 @@ def with_attention_for(graph: Graph, device: DeviceSpec) -> Graph:
         if (kernel := _KERNELS.get(node.name)) is None:
             continue
         problem = _problem(node.op, needs_gradient=node.outputs[0] in backward)
+        problem = problem._replace(torch_version=graph.target.torch_version)
         chosen = choose(problem, after, default_order(after))
         made_at = storages[node.inputs[0]].allocated_at
         padded = made_at is not None and nodes[made_at].name == "aten.constant_pad_nd"

@@ -52,7 +52,7 @@ def _flat_buffer(recorder: "Recorder", weights: list[Tensor]) -> Tensor:
     lease, allocation = first.lease, first.lease.allocation
     if any(weight.lease is not lease for weight in traced) or allocation.size_bytes < spec.span_bytes:
         if any(weight.lease.allocation.allocated_at is not None for weight in traced):
-            # Weights that are computed or cast are copied together at each call.
+            # Weights that are computed are copied together at each call.
             return torch.cat([weight.detach().reshape(-1) for weight in traced])
         flat = Allocation(spec.span_bytes, False, kind="parameter", name=allocation.name, counts_unused=True)
         lease, offset = Lease(recorder.tape, flat), 0

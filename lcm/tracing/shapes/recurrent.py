@@ -11,8 +11,8 @@ from lcm.tracing.layouts import contiguous
 from lcm.tracing.shapes.registry import rule
 
 # What backward needs of each hidden unit at each step, by cuDNN's mode (ReLU, tanh, LSTM, GRU): the
-# gates, an LSTM's cell, a GRU's recurrent candidate. cuDNN does not document its reserve; this counts it.
-_RESERVED_VALUES = (1, 1, 5, 4)
+# gates and an LSTM's cell. cuDNN does not document its reserve, and only the GRU's was seen on a GPU.
+_RESERVED_VALUES = (1, 1, 5, 6)
 
 
 @rule("_cudnn_rnn")

@@ -1,0 +1,117 @@
+"""The kernels of serving engines, which torch has no op for: each as an op, and its work."""
+
+from typing import NamedTuple
+
+from lcm.analytic.work.record import Work
+from lcm.graph import Input, Op, TensorSpec
+from lcm.graph.kinds import EXPERTS, PAGED_ATTENTION, QUANTIZED_LINEAR
+
+_dense = TensorSpec.contiguous
+_FP8, _FP4 = "float8_e4m3fn", "float4_e2m1fn_x2"
+
+
+class Format(NamedTuple):
+    bits: float
+    """For each weight, with its share of the scales."""
+    arithmetic: str
+    """The dtype that the matrix units multiply. Activations are quantised to it, or weights expanded."""
+
+
+FORMATS = {
+    "bf16": Format(16, "bfloat16"),
+    "fp8": Format(8, _FP8),
+    "fp8_block": Format(8 + 32 / 128**2, _FP8),
+    "int4": Format(4 + 16 / 128, "bfloat16"),
+    "mxfp4": Format(4 + 8 / 32, "bfloat16"),
+    "mxfp4_fp8": Format(4 + 8 / 32, _FP8),
+    "nvfp4": Format(4 + 8 / 16, _FP4),
+}
+
+
+def quantized_linear(rows: int, inner: int, columns: int, format: str) -> Op:
+    """``F.linear`` on bf16 rows, with the kernel that quantises them."""
+    inputs = (_dense((rows, inner), "bfloat16"), _packed(format, columns, inner))
+    args = (("input", Input(0)), ("weight", Input(1)), ("format", format))
+    return Op(QUANTIZED_LINEAR, args, inputs, (_dense((rows, columns), "bfloat16"),))
+
+
+def paged_attention(
+    batch: int, new: int, context: int, heads: int, kv_heads: int, head_size: int, *, fp8: bool, window: int
+) -> Op:
+    """Causal attention of each sequence's `new` tokens over its `context`, which ends with them.
+
+    It also writes their keys and values to the cache. A `window` of 0 is full attention.
+    """
+    query = _dense((batch, heads, new, head_size), "bfloat16")
+    cache = _dense((batch, kv_heads, context, head_size), _FP8 if fp8 else "bfloat16")
+    args = (("query", Input(0)), ("keys", Input(1)), ("values", Input(2)), ("window", window))
+    return Op(PAGED_ATTENTION, args, (query, cache, cache), (query,))
+
+
+def experts(tokens: int, hidden: int, width: int, held: int, routed: float, format: str, skew: float) -> Op:
+    """One GPU's `held` gated MLPs, of which each token visits `routed` on average.
+
+    `skew` is the exponent of the power law that their loads follow, and 0 for even loads.
+    """
+    states = _dense((tokens, hidden), "bfloat16")
+    weights = (_packed(format, held, 2 * width, hidden), _packed(format, held, hidden, width))
+    tensors = (("input", Input(0)), ("up", Input(1)), ("down", Input(2)))
+    args = (*tensors, ("routed", routed), ("format", format), ("skew", skew))
+    return Op(EXPERTS, args, (states, *weights), (states,))
+
+
+def distinct_experts(held: int, visits: float) -> float:
+    """How many experts these visits are expected to reach, if each picks one at random."""
+    return min(held * (1 - (1 - 1 / held) ** max(visits, 1)), held)
+
+
+def _packed(format: str, *shape: int) -> TensorSpec:
+    return _dense((*shape[:-1], round(shape[-1] * FORMATS[format].bits / 8)), "uint8")
+
+
+def _quantized_linear(op: Op, work: Work) -> None:
+    (work.m, work.k), work.n = op.inputs[0].shape, op.outputs[0].shape[1]
+    work.variant, work.batch, work.second_transposed = "matmul.quantized", 1, True
+    work.matrix_flops, work.lane_ops = 2.0 * work.m * work.n * work.k, work.m * (work.n + 8.0 * work.k)
+    work.extra_bytes, work.launches = 3.0 * work.m * work.k, 2
+    _set_format(op, work)
+
+
+def _paged_attention(op: Op, work: Work) -> None:
+    query, keys, _ = op.inputs
+    batch, heads, new, work.k = query.shape
+    context = keys.shape[2]
+    reach = min(op.arg("window") or context, context)
+    # The first tokens of a prompt have fewer than `reach` before them.
+    short = min(max(reach - (context - new), 0), new)
+    scores = batch * heads * (new * reach - short * (short - 1) / 2)
+    work.variant = "attention.decode" if new == 1 else "attention.prefill"
+    work.dtype, work.causal, work.groups = keys.dtype, new > 1, heads // keys.shape[1]
+    work.batch, work.m, work.n = batch * heads, new, reach
+    work.rows, work.row_length, work.window = work.batch * new, reach, context // reach
+    work.matrix_flops, work.lane_ops = 4.0 * scores * work.k, 8.0 * scores
+    token_bytes = 2 * keys.touched_bytes // context
+    work.read_bytes = query.touched_bytes + token_bytes * min(reach + new, context)
+    work.extra_bytes, work.launches = 2.0 * token_bytes * new, 2
+
+
+def _experts(op: Op, work: Work) -> None:
+    states, up, down = op.inputs
+    (tokens, work.k), (work.groups, work.n, _) = states.shape, up.shape
+    visits = max(tokens * op.arg("routed"), 1)
+    active = distinct_experts(work.groups, visits)
+    work.variant, work.skew = "matmul.experts", op.arg("skew")
+    work.batch, work.m, work.rows = round(active), max(round(visits / active), 1), tokens
+    work.matrix_flops, work.lane_ops = 3.0 * visits * work.n * work.k, 8.0 * visits * (work.n + work.k)
+    weight_bytes = (up.touched_bytes + down.touched_bytes) * active / work.groups
+    work.read_bytes = states.touched_bytes + int(weight_bytes)
+    work.extra_bytes, work.launches = visits * (6.0 * work.n + 4.0 * work.k), 6
+    _set_format(op, work)
+
+
+def _set_format(op: Op, work: Work) -> None:
+    work.detail = op.arg("format")
+    work.dtype = FORMATS[work.detail].arithmetic
+
+
+RULES = {QUANTIZED_LINEAR: _quantized_linear, PAGED_ATTENTION: _paged_attention, EXPERTS: _experts}

@@ -1,0 +1,113 @@
+"""The temporaries of torch's own CUDA kernels, as the allocator's events on an H100 show them."""
+
+import math
+
+from lcm.analytic.allocator import round_up
+from lcm.analytic.workspace.copies import packed_bytes
+from lcm.devices import DeviceSpec
+from lcm.graph import Op, TensorSpec
+from lcm.graph.kinds import base_name
+
+# A multiprocessor's, by compute capability, where they are not 2,048 (the CUDA programming guide).
+_RESIDENT_THREADS: dict[tuple[int, int] | None, int] = {
+    (7, 5): 1024,
+    (8, 6): 1536,
+    (8, 9): 1536,
+    (12, 0): 1536,
+}
+_INDEX_BYTES = 8
+# What a reduction carries for each result: Welford's has a mean, a sum of squares and two counts.
+_PARTIAL_VALUES = {
+    **dict.fromkeys(["sum", "nansum", "mean", "prod", "amax", "amin", "norm", "linalg_vector_norm"], 1),
+    **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 4),
+}
+
+
+def resident_threads(device: DeviceSpec) -> int:
+    return device.processors * _RESIDENT_THREADS.get(device.compute_capability, 2048)
+
+
+def temporary_bytes(op: Op, device: DeviceSpec) -> int:
+    if not op.inputs or not op.outputs or not op.inputs[0].numel:
+        return 0
+    name, first = base_name(op.name), op.inputs[0]
+    match name:
+        case "sum" if "float" not in first.dtype and first.dtype != op.outputs[0].dtype:  # It is cast first.
+            return first.numel * op.outputs[0].item_bytes
+        case _ if name in _PARTIAL_VALUES:
+            dims = op.arg("dim")
+            reduced = {
+                dim % max(len(first.shape), 1) for dim in ((dims,) if type(dims) is int else dims or ())
+            }
+            return reduction_bytes(first, reduced, device) * _PARTIAL_VALUES[name]
+        case "count_nonzero":  # A mask, which is then summed as integers.
+            return first.numel * (1 + _INDEX_BYTES)
+        case "softmax_backward_data" | "logsumexp" | "multinomial":  # One pointwise result comes first.
+            return packed_bytes(first)
+        case "safe_softmax":  # A mask of the scores that are minus infinity.
+            return first.numel
+        case "fft_c2r":  # cuFFT overwrites its input.
+            return packed_bytes(first)
+        case "embedding_dense_backward":
+            return _embedding_backward(first, op.inputs[1].numel, op.outputs[0].shape[0])
+        case "index_put" | "index_put_impl" if op.arg("accumulate"):  # The flattened indices are sorted.
+            return 6 * _INDEX_BYTES * max((spec.numel for spec in op.inputs[1:-1]), default=0)
+        case "topk":  # Each long row has a histogram of its digits.
+            length = _length(op)
+            return 1536 * (first.numel // length) * (length >= 400)
+        case "sort":
+            return _sort(first, _length(op))
+        case "unique2" | "unique_dim":
+            return first.numel * (first.item_bytes + _INDEX_BYTES)
+    return 0
+
+
+def reduction_bytes(spec: TensorSpec, reduced: set[int], device: DeviceSpec) -> int:
+    """Blocks that share a long reduction leave their results in memory: see ATen/native/cuda/Reduce.cuh.
+
+    That is much only if the innermost dimension is kept, as in the gradient of a bias.
+    """
+    moving = [dim for dim, size in enumerate(spec.shape) if size > 1]
+    if (
+        not (reduced and moving and spec.numel)
+        or (innermost := min(moving, key=spec.strides.__getitem__)) in reduced
+    ):
+        return 0
+    length = math.prod(spec.shape[dim] for dim in reduced)
+    outputs = spec.numel // length
+    vector = math.gcd(4, spec.shape[innermost]) if spec.strides[innermost] == 1 else 1
+    threads = 512 // vector
+    widest = min(_power_of_two(outputs // vector), threads)
+    height = min(_power_of_two(length), threads // min(widest, 32))
+    width = min(widest, threads // height)
+    each = math.ceil(length / height)
+    blocks, room = math.ceil(outputs // vector / width), resident_threads(device) // (width * height)
+    if each < 256 or blocks > room:
+        return 0
+    sharing = max(min(math.ceil(room / blocks), math.ceil(each / 16)), math.ceil(each / 256))
+    return outputs * sharing * width * vector * max(spec.item_bytes, 4) if sharing > 1 else 0
+
+
+def _embedding_backward(gradient: TensorSpec, indices: int, rows: int) -> int:
+    """Many indices are sorted, and each run of up to ten equal ones is summed in fp32."""
+    if indices <= 3072:
+        return 0
+    runs = indices // 10 + min(indices, rows)
+    return runs * gradient.shape[-1] * max(gradient.item_bytes, 4) + 4 * _INDEX_BYTES * indices
+
+
+def _sort(spec: TensorSpec, length: int) -> int:
+    """Short rows are sorted in shared memory. A few long ones are sorted as one, and then by row."""
+    if length <= 4096:
+        return 0
+    as_one = 1 < spec.numel // length < 128 and length < 1_000_000
+    return round_up(spec.numel * (spec.item_bytes + (28 if as_one else 2 * _INDEX_BYTES)))
+
+
+def _length(op: Op) -> int:
+    shape = op.inputs[0].shape
+    return shape[op.arg("dim", -1)] if shape else 1
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count.bit_length() - 1, 0)

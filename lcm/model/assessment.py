@@ -1,0 +1,91 @@
+"""What a bundle says of each site of a batch: its members' mean, and how sure that is."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lcm.model.batch import Batch
+from lcm.model.bundle import Bundle
+from lcm.model.calibration import Line
+from lcm.model.coverage import Widening, widening
+from lcm.model.inputs import inputs_of
+from lcm.model.priors import formula_ms
+from lcm.model.setting import EXPERTS, Setting
+
+OP_RISKS = ("spread", "novelty", "excess", "cliff")
+"""The error that training met on such ops, how unlike all of them this one is, how much of its time the
+roofline does not explain, and how far apart the kernels are that the library may choose."""
+STEP_RISKS = ("summed spread", "independent spread", "novelty")
+"""The ops' spreads by their share of the time, were their errors to add up and were they independent."""
+
+
+class Opinion(NamedTuple):
+    """The network's part. Arrays have one entry for each site."""
+
+    time_ms: np.ndarray
+    alone_ms: np.ndarray
+    idle_ms: np.ndarray
+    workspace_bytes: np.ndarray
+    risks: np.ndarray
+
+
+class Assessment(NamedTuple):
+    """Arrays have one entry for each site, unless they say otherwise."""
+
+    opinion: Opinion
+    share: np.ndarray
+    """Of its step's time on the device."""
+    op_spread: np.ndarray
+    step_spread: np.ndarray
+    """What it adds to its step's spread, for each unit of its time."""
+    step_risks: np.ndarray
+    """For each graph."""
+    widening: Widening
+    """For each op."""
+
+
+def consult(bundle: Bundle, batch: Batch) -> Opinion:
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):  # the caller may be inside autocast
+        inputs = inputs_of(batch, np.arange(len(batch.site_ops)), bundle.ids_of)
+        output = bundle.network(inputs)
+        times = torch.stack([output.time_ms, output.alone_ms, output.idle_ms + 1e-12]).log().mean(1).exp()
+        time_ms, alone_ms, idle_ms = times.double().numpy()
+        novelty = bundle.network.novelty(inputs, output.embedding).mean(0)[inputs.sites["op"]]
+        cliff = (output.family_logits.softmax(-1) * output.family_shifts.square()).sum(-1).sqrt()
+        cliff *= 1 - output.floor_ms / output.time_ms
+        spread, workspace = output.log_spread.mean(0).exp(), output.workspace_bytes.median(0).values
+    excess = np.abs(np.log(alone_ms / batch.ops["roofline_ms"][batch.site_ops])).clip(max=3)
+    risks = np.column_stack([spread, novelty + 1e-3, excess + 0.3, cliff.mean(0) + 0.05])
+    # Where nothing is learned, the rule's answer stands to the byte.
+    learned = batch.ops["learns_workspace"][batch.site_ops]
+    return Opinion(time_ms, alone_ms, idle_ms, np.where(learned, workspace, batch.sites["workspace_bytes"]), risks)
+
+
+def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> Assessment:
+    ops, op, graph = batch.ops, batch.site_ops, batch.site_graphs
+    wider = widening(bundle.coverage, bundle.token_ids, batch.groups, ops["group"], ops["roofline_ms"], setting)
+    if wider.unbacked.any():  # The network knows nothing of these, so a plain formula stands in.
+        unbacked, plain_ms = wider.unbacked[op], formula_ms(ops["roofline_ms"][op])
+        times = {name: np.where(unbacked, plain_ms, getattr(opinion, name)) for name in ("time_ms", "alone_ms")}
+        opinion = opinion._replace(**times)
+    time_ms = opinion.time_ms * batch.sites["repeats"]
+    share = time_ms / np.bincount(graph, time_ms)[graph]
+
+    own, expert = np.empty(len(op)), ops["expert"][op]
+    for index in np.unique(expert):
+        own[expert == index] = bundle.calibration.ops.get(EXPERTS[index], Line())(opinion.risks[expert == index])
+    op_spread = np.hypot(own, wider.op_spread[op])
+
+    # The sites of one op share its error, so they count as one.
+    _, first, same = np.unique(graph * len(ops["group"]) + op, return_index=True, return_inverse=True)
+    op_share = np.bincount(same, share)
+    doubt = share * opinion.risks[:, 0]
+    independent = np.sqrt(np.bincount(graph[first], np.bincount(same, doubt) ** 2))
+    risks = np.column_stack([np.bincount(graph, doubt), independent, np.bincount(graph, share * opinion.risks[:, 1])])
+    # The step's spread is shared out by the ops' own. A step that is mostly one op is as unsure as that op.
+    whole = bundle.calibration.step_line(setting.device, setting.step)(risks)
+    part = own * (whole / np.bincount(graph, share * own))[graph]
+    step_spread = np.maximum(np.hypot(part, wider.step_spread[op]), op_share[same] * op_spread)
+    step_spread = np.where(batch.sites["in_step"], step_spread, op_spread)
+    return Assessment(opinion, share, np.maximum(op_spread, step_spread), step_spread, risks, wider)

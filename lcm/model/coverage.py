@@ -1,0 +1,133 @@
+"""What training saw, how much the rest widens an answer, and how to say so."""
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.model.calibration import UNBACKED_SPREAD
+from lcm.model.setting import CURRENT_TORCH, Setting, Tokens, device_key, torch_release
+
+# These are for what no data covers, so they are judgements.
+NEW_KERNEL_SPREAD = math.log(1.6)
+NEW_OP_SPREAD = math.log(1.25)
+SPREAD_AN_OCTAVE = 0.04
+"""For each doubling past the sizes that training saw."""
+TRANSFER_SPREADS = {"sibling": 0.15, "stranger": 0.4}
+"""Where a kernel was measured only on other devices of the architecture, or only on other architectures."""
+
+_GROUP_WORDS = {
+    "stream": "memory-bound ops",
+    "depthwise": "depthwise convolutions",
+    "matmul": "matmuls",
+    "convolution": "convolutions",
+    "rnn": "RNNs",
+    "fp16": "half-precision",
+}
+
+
+@dataclass(frozen=True)
+class Coverage:
+    supported: frozenset[str] = frozenset()
+    """The device and architecture tokens with enough labels behind them."""
+    timed: frozenset[str] = frozenset()
+    """Those of them with enough labels of single kernels. Sums say little of any one."""
+    sizes_ms: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The range of roofline times that training saw, by precision token."""
+    torch_releases: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The newest release of torch that each device was measured under."""
+    drift: float = 0.025
+    """Added for one minor release of torch. It grows with the square root of their number."""
+    transfer: dict[str, float] = field(default_factory=dict)
+    """What left-out GPUs needed, by "LEVEL/EXPERT/op" or "LEVEL/EXPERT/step"."""
+
+    def transfer_spread(self, tokens: Tokens, known: Container[str], use: str) -> float:
+        if tokens.device in known:
+            return 0.0
+        level = "sibling" if tokens.architecture in known else "stranger"
+        return self.transfer.get(f"{level}/{tokens.expert}/{use}", TRANSFER_SPREADS[level])
+
+
+class Widening(NamedTuple):
+    """Arrays have one entry for each op. The spreads are to be added in quadrature, as errors of their own."""
+
+    step_spread: np.ndarray
+    op_spread: np.ndarray
+    unbacked: np.ndarray
+    reasons: dict[str, np.ndarray]
+
+
+def widening(
+    coverage: Coverage,
+    seen: Container[str],
+    groups: Sequence[Tokens],
+    group_of: np.ndarray,
+    roofline_ms: np.ndarray,
+    setting: Setting,
+) -> Widening:
+    unbacked = np.array([_last(each.variant).startswith(("other", "kernel")) for each in groups])
+    variance = unbacked * UNBACKED_SPREAD**2
+    # For each sentence: the groups that it concerns, and the words that fill its gap.
+    found: dict[tuple[str, str], tuple[np.ndarray, dict[str, None]]] = {}
+    for group in np.flatnonzero(~unbacked):
+        for spread, start, words, end in _novelties(groups[group], coverage, seen, setting):
+            variance[group] += spread**2
+            concerned, fillers = found.setdefault((start, end), (np.zeros(len(groups), bool), {}))
+            concerned[group], fillers[words] = True, None
+    reasons = {
+        f"{start} {', '.join(list(fillers)[:4])}{end}": concerned[group_of]
+        for (start, end), (concerned, fillers) in found.items()
+    }
+
+    sizes = np.log2([coverage.sizes_ms.get(each.precision, (1e-30, 1e30)) for each in groups])[group_of]
+    below, above = sizes[:, 0] - np.log2(roofline_ms), np.log2(roofline_ms) - sizes[:, 1]
+    for octaves, word in ((above, "larger"), (below, "smaller")):
+        if (outside := octaves > 1).any():
+            reasons[f"Some ops are {word} than any of their kind that the model was trained on."] = outside
+    variance = variance[group_of] + (SPREAD_AN_OCTAVE * np.maximum(below, above).clip(0, 10)) ** 2
+
+    asked = torch_release(setting.torch_version)
+    trained = coverage.torch_releases.get(device_key(setting.device), CURRENT_TORCH)
+    known = [not each.era or each.era in seen for each in groups]
+    if asked and asked != trained and not (asked < CURRENT_TORCH and np.mean(known) > 0.5):
+        variance += coverage.drift**2 * releases_between(asked, trained)
+        reason = "The model is fitted to torch {}.{}, and this is {}.{}, whose kernels may differ."
+        reasons[reason.format(*trained, *asked)] = np.ones(len(group_of), bool)
+
+    step, op = (
+        np.sqrt(variance + np.array([coverage.transfer_spread(each, *of) for each in groups])[group_of] ** 2)
+        for of in ((coverage.supported, "step"), (coverage.timed, "op"))
+    )
+    return Widening(step, np.maximum(op, step), unbacked[group_of], reasons)
+
+
+def releases_between(first: tuple[int, int], second: tuple[int, int]) -> int:
+    return abs(14 * (first[0] - second[0]) + first[1] - second[1])  # torch 1 ended at 1.13
+
+
+def _novelties(
+    tokens: Tokens, coverage: Coverage, seen: Container[str], setting: Setting
+) -> Iterator[tuple[float, str, str, str]]:
+    """Each as its spread and a sentence in three parts, of which the middle one names the ops."""
+    op = _last(tokens.op)
+    if tokens.precision not in seen and tokens.device not in seen:
+        yield NEW_KERNEL_SPREAD, "The model has seen no", _group_words(tokens), " on any such device."
+    elif tokens.variant not in seen:
+        yield NEW_KERNEL_SPREAD, "The model has not seen this kind of call to", op, "."
+    elif tokens.op not in seen:
+        yield NEW_OP_SPREAD, "The model has not seen", op, ", and goes by similar ops."
+    if tokens.device not in coverage.supported:
+        sibling = tokens.architecture in coverage.supported
+        origin = "other GPUs of its architecture" if sibling else "other devices"
+        end = f" on the {setting.device.name}, and scales from {origin}."
+        yield 0.0, "The model has few or no measurements of", _group_words(tokens), end
+
+
+def _last(token: str) -> str:
+    return token.rpartition("/")[2]
+
+
+def _group_words(tokens: Tokens) -> str:
+    return " ".join(_GROUP_WORDS.get(part, part) for part in reversed(_last(tokens.precision).split(".")))

@@ -1,0 +1,162 @@
+"""The host's time to issue each op: a price for each thing that it does, scaled by two probes of the host.
+
+Those things are Python calls, dispatch, the libraries' set-up, launches and autograd. The prices are those
+of `hosts.SERVER`, and training fits them to steps that waited for it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.analytic.work import work_of
+from lcm.devices.hosts import SERVER, Host
+from lcm.graph import Graph, Op
+from lcm.graph.op import per_op
+from lcm.model.structure import Structure
+
+PRIOR_US = {
+    # By the op alone.
+    "view": 4.0,
+    "op": 11.0,
+    "launch": 7.0,  # each after the op's first
+    "tensor": 1.5,  # of an optimizer's update
+    "cast": 5.0,
+    "reduction": 5.0,
+    "index": 14.0,
+    "norm": 13.0,
+    "matmul": 13.0,
+    "grouped matmul": 200.0,
+    "convolution": 30.0,
+    "convolution backward": 35.0,
+    "attention": 50.0,
+    "attention backward": 90.0,
+    "rnn": 60.0,
+    # By where it is called.
+    "python": 1.0,
+    "python in backward": 2.0,  # checkpointing and hooks
+    "recorded view": 3.0,
+    "recorded op": 5.0,
+    "view in backward": 2.0,
+    "op in backward": 4.0,
+    "sync": 30.0,
+    "step": 50.0,
+    "backward": 2000.0,  # handing over to autograd's thread, and back
+}
+"""Rounded medians of profiled ops, where a profile shows the cost. Training starts from these."""
+
+_NAMES = tuple(PRIOR_US)
+_BY_OP = _NAMES.index("python")
+_IS_PYTHON = np.array([name.startswith("python") for name in _NAMES])
+_HANDOVER = _NAMES.index("backward")
+_USUAL_CALLS = 2
+"""Python calls before each op, in a graph whose calls were not counted."""
+_COMPILED_SHARE = 0.7
+_CPU_MS = {"view": 0.001, "op": 0.008}
+"""On a CPU, an op's own time covers all but Python's share."""
+
+# No labels are from other hosts, so these are judgements. Each is added in quadrature, in log space.
+_FASTER_SERVER, _SLOWER_SERVER = math.log(1.45), math.log(1.1)
+"""The recorded server is a virtual machine with a slow launch, so others are faster more often than not."""
+_PROBED, _HALF_PROBED = math.log(1.15), math.log(1.25)
+_UNLABELLED = math.log(1.7)
+"""For compiled steps and CPUs, whose host times no label checks."""
+
+
+class HostTime(NamedTuple):
+    node_ms: np.ndarray
+    spreads: tuple[float, float]
+    """Of their sum: below and above."""
+
+
+@dataclass(frozen=True)
+class HostWork:
+    """What the host does in one step, whatever the host."""
+
+    by_call: np.ndarray
+    node_calls: np.ndarray
+    python_calls: np.ndarray
+    backward: np.ndarray
+    recorded: np.ndarray
+    """The nodes that autograd records."""
+    syncs: Sequence[int]
+    compiled: bool
+
+    @staticmethod
+    def of(graph: Graph, structure: Structure) -> "HostWork":
+        nodes, step = graph.nodes, graph.step
+        calls = [_USUAL_CALLS if node.python_calls is None else node.python_calls for node in nodes]
+        phases = np.array([node.phase[0] for node in nodes], "U1")
+        return HostWork(
+            by_call=np.array([_counts(op) for op in structure.calls], "f4").reshape(-1, _BY_OP),
+            node_calls=structure.node_calls,
+            python_calls=np.array(calls, "f4") * (not step.compile),
+            backward=phases == "b",
+            recorded=((phases == "f") | (phases == "l")) & (step.train and not step.compile),
+            syncs=structure.syncs,
+            compiled=step.compile,
+        )
+
+    def counts(self) -> np.ndarray:
+        """(nodes, prices)."""
+        counts = np.zeros((len(_NAMES), len(self.node_calls)), "f4")
+        counts[:_BY_OP] = self.by_call.T[:, self.node_calls] * (_COMPILED_SHARE if self.compiled else 1)
+        view, op, backward = counts[0], counts[1], self.backward & (not self.compiled)
+        counts[_BY_OP : _BY_OP + 2] = self.python_calls, self.python_calls * backward
+        counts[_BY_OP + 2 : _BY_OP + 6] = [at * kind for at in (self.recorded, backward) for kind in (view, op)]
+        counts[_NAMES.index("sync"), self.syncs] = counts[_NAMES.index("step"), :1] = 1
+        counts[_HANDOVER, np.flatnonzero(self.backward)[:1]] = 1
+        if self.compiled:  # generated code has no views left
+            counts[0] = 0
+        return counts.T
+
+
+@dataclass(frozen=True)
+class HostModel:
+    prices_us: tuple[float, ...] = tuple(PRIOR_US.values())
+    spread: float = math.log(1.5)
+    """Of a step's host time, on the host that it was fitted to."""
+
+    def time(self, work: HostWork, host: Host, kind: str) -> HostTime:
+        if kind == "cpu":
+            node_ms = work.by_call[:, :2] @ np.array(list(_CPU_MS.values()))
+            return HostTime(node_ms[work.node_calls], (_UNLABELLED, _UNLABELLED))
+        prices_ms = np.array(self.prices_us) * slowness(host) / 1000
+        node_ms = work.counts() @ prices_ms
+        if not host.measured:
+            below, above = _FASTER_SERVER, _SLOWER_SERVER
+        else:
+            below = above = _PROBED if host.launch_us else _HALF_PROBED
+        # How long threads take to wake is up to the system, and no probe sees it. It may be next to nothing.
+        handover = prices_ms[_HANDOVER] / node_ms.sum() if work.backward.any() else 0.0
+        common = math.hypot(self.spread, _UNLABELLED * work.compiled)
+        return HostTime(
+            node_ms, (math.hypot(common, below, math.log1p(-0.9 * handover)), math.hypot(common, above))
+        )
+
+
+def slowness(host: Host) -> np.ndarray:
+    """For each price, how many times longer `host` takes than the server."""
+    python = host.python_ns / SERVER.python_ns
+    launch = host.launch_us / SERVER.launch_us if host.launch_us and SERVER.launch_us else python
+    return np.where(_IS_PYTHON, python, launch)
+
+
+@per_op
+def _counts(op: Op) -> tuple[float, ...]:
+    work = work_of(op)
+    if work.kind == "view":
+        return (1, *[0] * (_BY_OP - 1))
+    kind = {"softmax": "reduction", "sort": "index", "other": "index"}.get(work.kind, work.kind)
+    counts = {
+        "op": 1,
+        "launch": max(work.launches - 1, 0),
+        "tensor": work.parts * (kind == "optimizer"),
+        "cast": op.name == "aten._to_copy",
+        "grouped matmul": work.detail.startswith("grouped"),
+        kind: 1,
+        f"{kind} backward": work.backward,
+    }
+    return tuple(counts.get(name, 0) for name in _NAMES[:_BY_OP])

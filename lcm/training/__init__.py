@@ -1,0 +1,1 @@
+"""Making a bundle: fitting, calibration, evaluation and the record in mlflow."""

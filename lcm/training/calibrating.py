@@ -1,0 +1,151 @@
+"""Fitting the intervals to errors on labels that training left out.
+
+A gamma regression learns how the size of the error grows with the risks. A conformal quantile then scales it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from sklearn.linear_model import GammaRegressor
+
+from lcm.model.batch import Table, select
+from lcm.model.bundle import Bundle
+from lcm.model.calibration import LEAST_SPREAD, Calibration, Line, Spreads, conformal_quantile, step_classes
+from lcm.model.host import HostModel
+from lcm.model.setting import EXPERTS
+from lcm.training.examples import Examples
+from lcm.training.hosts import fit_prices, waits_of
+from lcm.training.scoring import Consultation, Scores, score
+
+FEWEST_ERRORS = 10
+"""With fewer, a 90% bound is not to be had, and the wider default stands."""
+_FEWEST_TO_REGRESS = 100
+_FEWEST_FOR_A_DEVICE = 300
+# Before any labels, the spread is taken to follow the spread head. The regression is pulled towards that.
+_OP_POWERS, _STEP_POWERS = (0.7, 0.2, 0.0, 0.0), (0.4, 0.4, 0.0)
+_LEAST_MS = 0.004
+"""An op's interval is for the ops that matter, not for those that are all launch."""
+_MOST_ADDED = 0.12
+"""What coverage widens has a spread of its own, as the host's error has."""
+_MOST_HOST_SHARE = 0.7
+
+
+def calibrated(
+    bundle: Bundle, examples: Examples, trained: np.ndarray, left_out: np.ndarray, asked: Sequence[Consultation]
+) -> Bundle:
+    """With its host model and intervals, for all folds and for each. What labels cannot check stays as it is."""
+    start, waits = bundle.calibration, waits_of(examples, trained)
+    prices = [fit_prices([each for each in waits if not out[each.label]], start.host) for out in left_out]
+    errors = np.full(len(examples.labels), np.nan)
+    for wait in waits:
+        for fold in np.flatnonzero(left_out[:, wait.label]):
+            errors[wait.label] = wait.error(np.array(prices[fold]))
+    masks = [np.ones_like(trained), *~left_out]  # A matmul may be left out of two folds, and calibrates neither.
+    hosts = [
+        HostModel(own, _bound(errors[mask], start.host.spread))
+        for own, mask in zip([fit_prices(waits, start.host), *prices], masks, strict=True)
+    ]
+    trial = replace(bundle, fold_calibrations=tuple(replace(start, host=host) for host in hosts[1:]))
+    scores, facts = score(trial, examples, asked).of(trained), _facts(examples)
+    whole, *by_fold = (
+        _calibration(replace(start, host=host), facts, scores.of(mask)) for host, mask in zip(hosts, masks, strict=True)
+    )
+    return replace(bundle, calibration=whole, fold_calibrations=tuple(by_fold))
+
+
+def needed_widening(error: np.ndarray, spread: np.ndarray) -> float:
+    """The least spread to add in quadrature to `spread`, for the intervals to cover these errors."""
+    return conformal_quantile(np.sqrt((error**2 - spread**2).clip(0)))
+
+
+def device_errors(rows: Table) -> np.ndarray:
+    """For each step, the error that is the device's: of its time if the host keeps up, else of its kernels."""
+    return np.where(rows["host_share"] < _MOST_HOST_SHARE, rows["error"], rows["kernels_error"])
+
+
+def _facts(examples: Examples) -> Table:
+    labels = examples.labels
+    classes = [("", "") if each.alone or each.is_sweep else step_classes(each.device, each.step) for each in labels]
+    return {
+        "kind": np.array([each.device.kind for each in labels]),
+        "own": np.array([each.source == "own" for each in labels]),
+        "alone": examples.batch.graphs["alone"],
+        "suite": np.array([f"{each.source} {each.alone} {each.is_sweep}" for each in labels]),
+        "classes": np.array(classes),
+    }
+
+
+def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibration:
+    sites, rows = scores.sites, scores.labels
+    ops = dict(start.ops)
+    usable = np.isfinite(sites["error"]) & (sites["added"] < _MOST_ADDED) & (sites["time_ms"] > _LEAST_MS)
+    for index, expert in enumerate(EXPERTS):
+        own = select(sites, usable & (sites["expert"] == index))
+        if line := _line(own["error"], own["risks"], _OP_POWERS, facts["suite"][own["label"]]):
+            ops[expert] = line
+
+    steps, classes = dict(start.steps), facts["classes"][rows["label"]]
+    error = np.where(facts["kind"][rows["label"]] == "cpu", rows["error"], device_errors(rows))
+    usable = np.isfinite(error) & (rows["added"] < _MOST_ADDED)
+    for name in set(classes.ravel().tolist()) - {""}:
+        chosen = usable & (classes == name).any(1)
+        if name in classes[:, 0] and chosen.sum() < _FEWEST_FOR_A_DEVICE:
+            continue
+        # The public tables are of image models alone. Our own steps are of the kinds that users ask about.
+        if name in classes[:, 1] and (ours := chosen & facts["own"][rows["label"]]).sum() >= 3 * FEWEST_ERRORS:
+            chosen = ours
+        if line := _line(error[chosen], rows["risks"][chosen], _STEP_POWERS, np.zeros(chosen.sum())):
+            steps[name] = line
+
+    kinds = dict(start.kinds)
+    for kind in np.unique(facts["kind"][rows["label"]]).tolist():
+        kinds[kind] = _spreads(start.of(kind), kind, facts, scores.of(facts["kind"] == kind))
+    return replace(start, ops=ops, steps=dict(sorted(steps.items())), kinds=kinds)
+
+
+def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites: np.ndarray) -> Line | None:
+    """Each suite counts alike in the regression, and the hardest sets the scale."""
+    if len(error) < FEWEST_ERRORS:
+        return None
+    error, logs, found = np.abs(error), np.log(risks), np.array(powers)
+    _, suite, sizes = np.unique(suites, return_inverse=True, return_counts=True)
+    if len(error) >= _FEWEST_TO_REGRESS:
+        left = error.clip(0.005, 1.0) / np.exp(logs @ found)
+        weights = 1 / np.maximum(sizes, 1000)[suite]
+        found = found + GammaRegressor(alpha=10 / len(error) + 0.003, max_iter=300).fit(logs, left, weights).coef_
+    relative = error / np.exp(logs @ found)
+    large = [relative[suite == each] for each in np.flatnonzero(sizes >= _FEWEST_TO_REGRESS)]
+    return Line(max(map(conformal_quantile, large or [relative])), tuple(found.tolist()))
+
+
+def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads:
+    rows, sites = scores.labels, scores.sites
+    # A trace shows the workspaces of its few ops. Only our own labels cover the libraries' choices.
+    floor = sites["moved_bytes"] / 100
+    needs = facts["own"][sites["label"]] & (np.fmax(sites["workspace_bytes"], sites["predicted_workspace_bytes"]) > floor)
+    workspace_error = np.log((sites["predicted_workspace_bytes"] + floor) / (sites["workspace_bytes"] + floor))
+    steps = facts["classes"][rows["label"], 0] != ""
+    peak = _bound(rows["peak_error"][steps], start.peak)
+    return Spreads(
+        context=_bound(_context_errors(sites, facts["alone"][sites["label"]]), start.context),
+        peak=peak,
+        reserved=_bound(rows["reserved_error"][steps], peak if kind == "cpu" else start.reserved),
+        workspace=_bound(workspace_error[needs], start.workspace),
+    )
+
+
+def _context_errors(sites: Table, alone: np.ndarray) -> np.ndarray:
+    """What would be left of each step's error if its ops were measured alone, where nearly all of them were."""
+    timed = np.isfinite(sites["error"])
+    known = dict(zip(sites["signature"][alone & timed].tolist(), sites["error"][alone & timed].tolist(), strict=True))
+    inside = select(sites, ~alone & timed)
+    left = inside["error"] - np.array([known.get(each, np.nan) for each in inside["signature"].tolist()])
+    share = inside["share"] * np.isfinite(left)
+    covered, total = (np.bincount(inside["label"], each) for each in (share, share * np.nan_to_num(left)))
+    return total[covered > 0.9] / covered[covered > 0.9]
+
+
+def _bound(errors: np.ndarray, default: float) -> float:
+    errors = np.abs(errors[np.isfinite(errors)])
+    return max(conformal_quantile(errors), LEAST_SPREAD / 4) if len(errors) >= FEWEST_ERRORS else default

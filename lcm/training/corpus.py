@@ -1,0 +1,48 @@
+"""Gathering the labels that a run trains or is tested on."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from lcm.datasets.cache import default_folder, load_labels, table_paths
+from lcm.datasets.label import Label
+from lcm.datasets.manifest import Manifest
+from lcm.datasets.own import labels_from_store
+from lcm.errors import LcmError
+
+_OPS_A_TABLE = {"gemm-*": 12_000, "ops-linear-*": 4000, "ops-bmm-*": 4000, "ops-*": 1000, "*": 4000}
+"""The public tables are dense samples of few kernels, and more rows teach nothing more. The first match counts."""
+_LEAST_EVENT_MS = 0.15
+"""Under this, much of what an event pair reads around one eager call is the host's time."""
+
+
+def gather(data: Path | None, stores: Sequence[Path], manifest: Manifest) -> list[Label]:
+    """Without `data` and `stores`, the labels are those that `lcm import` keeps in the cache."""
+    labels: list[Label] = []
+    if data is not None or not stores:
+        folder = data or default_folder()
+        if not table_paths(folder):
+            raise LcmError(f"There are no labels in {folder}. Make some with `lcm import`, or pass --store.")
+        found = load_labels(folder, wanted=manifest.uses, ops_per_table=_most_ops, seed=manifest.seed)
+        labels += [label for label in found if not _times_the_host(label)]
+    for store in stores:
+        labels += labels_from_store(store)
+    if not labels:
+        raise LcmError("There are no usable labels. Measure some with `lcm profile`, or see `lcm import`.")
+    return labels
+
+
+def _most_ops(table: str) -> int:
+    return next(count for pattern, count in _OPS_A_TABLE.items() if fnmatchcase(table, pattern))
+
+
+def _times_the_host(label: Label) -> bool:
+    return label.alone and label.method == "events" and (label.time_ms or 0) < _LEAST_EVENT_MS
+
+
+def trainable(labels: Sequence[Label], manifest: Manifest) -> np.ndarray:
+    tables = {(label.source, label.table) for label in labels}
+    allowed = {table for table in tables if manifest.trains_on(*table)}
+    return np.array([(label.source, label.table) in allowed for label in labels])

@@ -1,0 +1,172 @@
+"""Labels as one batch, with what was measured in columns beside the network's inputs."""
+
+import multiprocessing
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import compress, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.datasets.label import Label
+from lcm.devices import DeviceSpec
+from lcm.errors import LcmError
+from lcm.graph import Graph, Op
+from lcm.graph.compiled import as_compiled
+from lcm.model.batch import Batch, encode
+from lcm.model.host import HostWork
+from lcm.model.setting import Setting, device_key, known_as
+from lcm.model.structure import Structure, structure_of
+from lcm.training.targets import GraphTargets, SiteTargets, graph_targets, site_targets
+
+_FILES_A_TASK = 250
+
+
+class Outline(NamedTuple):
+    """What a forecast needs of a whole graph, beyond its sites. The structure's ops are left out."""
+
+    structure: Structure
+    host_work: HostWork
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`labels[i]` is graph `i` of `batch`. A measurement that is missing is NaN."""
+
+    labels: list[Label]
+    batch: Batch
+    outlines: list[Outline | None]
+    """None for an op alone."""
+    specs: dict[DeviceSpec, DeviceSpec]
+    """The spec that features were made from, for each label's device."""
+
+    def only(self, chosen: np.ndarray) -> "Examples":
+        """The examples in this mask."""
+        labels, outlines = list(compress(self.labels, chosen)), list(compress(self.outlines, chosen))
+        return Examples(labels, self.batch.take(np.flatnonzero(chosen)), outlines, self.specs)
+
+    def setting(self, index: int) -> Setting:
+        label = self.labels[index]
+        return Setting(self.specs[label.device], label.step, label.torch_version)
+
+    def devices_of(self, chosen: np.ndarray) -> tuple[DeviceSpec, ...]:
+        devices = (device for device, _ in groupby(label.device for label in compress(self.labels, chosen)))
+        return tuple(dict.fromkeys(self.specs[device] for device in devices))
+
+    def tokens_of(self, chosen: np.ndarray) -> tuple[str, ...]:
+        """The vocabulary of the labels in this mask."""
+        batch = self.batch
+        groups = np.unique(batch.ops["group"][batch.site_ops[chosen[batch.site_graphs]]])
+        return tuple(sorted({"", *(token for group in groups for token in batch.groups[group])}))
+
+
+class _Encoded(NamedTuple):
+    kept: list[int]
+    batch: Batch
+    outlines: list[Outline | None]
+
+
+def make_examples(
+    labels: Sequence[Label],
+    *,
+    known: Sequence[DeviceSpec] = (),
+    workers: int = 1,
+    report: Callable[[int, int], None] = lambda done, total: None,
+) -> Examples:
+    """Encode the labels that launch any kernel. `known` are the devices of the bundle that will read them."""
+    specs = _specs(labels, known)
+    by_file: dict[Path | None, list[tuple[int, Label]]] = defaultdict(list)
+    for index, label in enumerate(labels):
+        by_file[label.program if isinstance(label.program, Path) else None].append((index, label))
+    in_memory, files = by_file.pop(None, []), [by_file[path] for path in sorted(filter(None, by_file))]
+    tasks = [
+        [pair for pairs in files[first : first + _FILES_A_TASK] for pair in pairs]
+        for first in range(0, len(files), _FILES_A_TASK)
+    ]
+    # Reading graphs takes most of the time. Those that are in memory would take as long to hand over.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        each = pool.map if workers > 1 and len(tasks) > 1 else map
+        results = each(_encode, tasks, [specs] * len(tasks))
+        parts = _encode(in_memory, specs)
+        for done, found in enumerate(results, start=1):
+            parts += found
+            report(done, len(tasks))
+    if not parts:
+        raise LcmError("None of the labels has an op that runs on the device.")
+    kept = [labels[index] for part in parts for index in part.kept]
+    outlines = [outline for part in parts for outline in part.outlines]
+    return Examples(kept, Batch.join([part.batch for part in parts]), outlines, specs)
+
+
+def costed_graph(label: Label) -> Graph:
+    graph = label.graph()
+    if graph.step != label.step and not label.alone:
+        graph = replace(graph, step=label.step)
+    return as_compiled(graph) if label.step.compile else graph
+
+
+def _specs(labels: Sequence[Label], known: Sequence[DeviceSpec]) -> dict[DeviceSpec, DeviceSpec]:
+    """Probes of one machine share the first."""
+    first: dict[str, DeviceSpec] = {}
+    specs = {}
+    for device, _ in groupby(label.device for label in labels):
+        spec = known_as(device, known)
+        specs[device] = first.setdefault(device_key(spec), replace(spec, local=None))
+    return specs
+
+
+class _Read(NamedTuple):
+    structure: Structure
+    host_work: HostWork | None
+    samples: int
+    input_bytes: int
+
+
+class _Reader:
+    """Tables share graphs, so each is read only once. Equal ops become one, and are costed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], _Read] = {}
+        self._ops: dict[Op, Op] = {}
+
+    def __call__(self, label: Label) -> _Read:
+        program = label.program if isinstance(label.program, Path) else id(label.program)
+        key = (program, label.step.compile, label.device.kind)
+        if key not in self._known:
+            graph = costed_graph(label)
+            structure = structure_of(graph, split=label.device.kind != "cpu")
+            structure = replace(structure, ops=[self._ops.setdefault(op, op) for op in structure.ops])
+            host_work = None if label.alone else HostWork.of(graph, structure)
+            input_bytes = sum(each.size_bytes for each in graph.storages if each.kind == "input")
+            self._known[key] = _Read(structure, host_work, graph.batch_size or 1, input_bytes)
+        return self._known[key]
+
+
+def _encode(labels: Iterable[tuple[int, Label]], specs: dict[DeviceSpec, DeviceSpec]) -> list[_Encoded]:
+    reader = _Reader()
+    by_setting: dict[Setting, list[tuple[int, Label, _Read]]] = defaultdict(list)
+    alike = groupby(labels, lambda pair: (pair[1].device, pair[1].step, pair[1].torch_version))
+    for (device, step, version), pairs in alike:
+        found = [(index, label, reader(label)) for index, label in pairs]
+        by_setting[Setting(specs[device], step, version)] += [each for each in found if each[2].structure.ops]
+    return [_encoded(found, setting) for setting, found in by_setting.items() if found]
+
+
+def _encoded(found: list[tuple[int, Label, _Read]], setting: Setting) -> _Encoded:
+    kept, labels, reads = zip(*found, strict=True)
+    batch, ops = encode([read.structure for read in reads], setting)
+    batch.ops["signature"] = np.array([int(op.signature[:15], 16) for op in ops])
+    batch.ops["features"] = batch.ops["features"].astype("f2")  # There are millions of rows.
+    wholes = [graph_targets(label, read.host_work) for label, read in zip(labels, reads, strict=True)]
+    sites = map(site_targets, labels, [read.structure for read in reads], wholes)
+    batch.sites.update(zip(SiteTargets._fields, map(np.concatenate, zip(*sites, strict=True)), strict=True))
+    batch.graphs.update(zip(GraphTargets._fields, map(np.array, zip(*wholes, strict=True)), strict=True))
+    batch.graphs["alone"] = np.array([label.alone for label in labels])
+    batch.graphs["samples"], batch.graphs["input_bytes"] = np.array([read[2:] for read in reads], float).T.copy()
+    outlines = [
+        read.host_work and Outline(replace(read.structure, calls=[], ops=[]), read.host_work) for read in reads
+    ]
+    return _Encoded(list(kept), batch, outlines)

@@ -1,0 +1,121 @@
+"""Teaching a trained bundle a user's own devices.
+
+A copy of the whole network is trained on their labels, and answers for those devices alone.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from torch.nn import functional
+
+from lcm.errors import LcmError
+from lcm.model.bundle import Bundle, id_lookup
+from lcm.model.coverage import Coverage
+from lcm.model.network import Network
+from lcm.model.setting import device_key
+from lcm.training.calibrating import FEWEST_ERRORS, calibrated
+from lcm.training.covering import coverage_of, well_covered
+from lcm.training.ensemble import MAIN, Trained
+from lcm.training.examples import Examples
+from lcm.training.fitting import Recipe, fit
+from lcm.training.holdout import SHARED, Holdout, make_holdout
+from lcm.training.sampling import add_weights
+from lcm.training.scoring import consult_on, score
+from lcm.training.workers import Report
+
+BEFORE = "before"
+
+RECIPE = Recipe(
+    steps=200, graphs_a_step=8, kernels_a_step=512, learning_rate=4e-4, token_learning_rate=8e-3, weight_decay=0.0
+)
+"""The shared weights move slowly, since they hold all that is known of the ops that a campaign lacks."""
+
+_ENOUGH_STEPS = 2.0
+"""A group of ops counts as measured once it has made up the time of so many whole steps."""
+
+
+def finetune(base: Bundle, examples: Examples, recipe: Recipe, report: Report) -> dict[str, Trained]:
+    """The new bundle, and `base` under the name BEFORE, each scored on the same left-out labels."""
+    everything = np.ones(len(examples.labels), bool)
+    devices = examples.devices_of(everything)
+    for device in devices:
+        if base.for_device(device) is not base:  # its members would be tested on labels that they have learned
+            raise LcmError(
+                f"This bundle is fine-tuned for {device} already. Start from the one that it came from, "
+                "with all your measurements."
+            )
+    add_weights(examples)
+    tokens = (*base.tokens, *(each for each in examples.tokens_of(everything)[1:] if each not in base.token_ids))
+    holdout, members = _holdout(base, examples, recipe.seed), []
+    for fold, left_out in enumerate(holdout.left_out):
+        network = _grown(base.network.member(fold), len(tokens))
+        if not left_out.all():
+            report(f"{MAIN}-{fold}", fit(network, examples.batch, ~left_out, id_lookup(tokens), recipe, recipe.seed + fold))
+        members.append(network.half().float())
+
+    # A step whose own family was trained on says nothing of other models.
+    telling = np.array([each.alone or holdout.families.get(each.family) != SHARED for each in examples.labels])
+    general = {name: line for name, line in base.calibration.steps.items() if name.count("/") == 1}
+    tuned = Bundle(
+        network=Network.join(members),
+        tokens=tokens,
+        coverage=_coverage(base.coverage, examples, telling & holdout.left_out.any(0)),
+        calibration=replace(base.calibration, steps=general),
+        devices=devices,
+        family_folds=holdout.families,
+        op_folds=holdout.ops,
+    )
+    asked = consult_on(tuned, examples, holdout.left_out)
+    if telling.any():
+        tuned = calibrated(tuned, examples, telling, holdout.left_out, asked)
+    before = score(base, examples, consult_on(base, examples, holdout.left_out))
+    bundle = replace(base, tuned=(*base.tuned, tuned))
+    return {
+        MAIN: Trained(bundle, score(tuned, examples, asked), holdout.left_out),
+        BEFORE: Trained(base, before, holdout.left_out),
+    }
+
+
+def _holdout(base: Bundle, examples: Examples, seed: int) -> Holdout:
+    """By family where there are enough of them, and otherwise label by label."""
+    names = sorted({label.family for label in examples.labels if not label.alone})
+    if len(names) >= base.folds:
+        families = {name: base.family_folds.get(name, index % base.folds) for index, name in enumerate(names)}
+        return make_holdout(examples, base.folds, seed, families)
+    holdout = make_holdout(examples, base.folds, seed, dict.fromkeys(names, SHARED))
+    whole = np.random.default_rng(seed).permutation(np.flatnonzero(~examples.batch.graphs["alone"]))
+    holdout.left_out[np.arange(len(whole)) % base.folds, whole] = True
+    return holdout
+
+
+def _grown(member: Network, token_count: int) -> Network:
+    state = member.state_dict()
+    state["tokens"] = functional.pad(state["tokens"], (0, 0, 0, token_count - member.shape.tokens))
+    return Network.of(replace(member.shape, tokens=token_count), state)
+
+
+def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Coverage:
+    """Every weight has moved, so of these devices only what the `checked` labels cover counts as known."""
+    batch, own = examples.batch, coverage_of(examples, np.ones_like(checked))
+    keys = [f"/device/{device_key(device)}/" for device in examples.devices_of(np.ones_like(checked))]
+    moved = {token for token in before.supported if any(key in token for key in keys)}
+    graph, timed = batch.site_graphs, np.isfinite(batch.sites["time_ms"])
+    by_kernel = well_covered(batch, checked[graph] & timed, FEWEST_ERRORS)
+    time_ms = batch.ops["roofline_ms"][batch.site_ops] * batch.sites["repeats"]
+    steps = checked & ~batch.graphs["alone"]
+    shares = time_ms / np.bincount(graph, time_ms)[graph] * steps[graph] * (steps.sum() >= FEWEST_ERRORS)
+    evidence: dict[str, float] = {}
+    for tokens, share in zip(batch.groups, np.bincount(batch.ops["group"][batch.site_ops], shares), strict=False):
+        evidence[tokens.device] = evidence.get(tokens.device, 0.0) + share
+    summed = {token for token, share in evidence.items() if round(share, 6) >= _ENOUGH_STEPS}
+    sizes_ms = {
+        token: (min(low, (old := before.sizes_ms.get(token, (low, high)))[0]), max(high, old[1]))
+        for token, (low, high) in own.sizes_ms.items()
+    }
+    return replace(
+        before,
+        supported=(before.supported - moved) | by_kernel | summed,
+        timed=(before.timed - moved) | by_kernel,
+        sizes_ms=before.sizes_ms | sizes_ms,
+        torch_releases=before.torch_releases | own.torch_releases,
+    )

@@ -1,0 +1,86 @@
+"""Which labels each member never sees."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from lcm.datasets.splits import family_folds, grid_folds
+from lcm.model.bundle import OpFolds
+from lcm.training.examples import Examples
+
+GRID_SOURCE = "aiconfigurator"
+SHARED = -1
+"""In place of a fold: every member is trained on it."""
+
+
+@dataclass(frozen=True)
+class Holdout:
+    families: dict[str, int]
+    ops: OpFolds
+    left_out: np.ndarray
+    """(folds, labels): what each member never sees, and is scored on."""
+
+
+def make_holdout(
+    examples: Examples,
+    folds: int,
+    seed: int,
+    families: dict[str, int] | None = None,
+    usable: np.ndarray | None = None,
+    op_folds: OpFolds | None = None,
+) -> Holdout:
+    """Whole models go by family, grids of ops by size, and other ops by signature.
+
+    An op that was also measured inside a model goes with that model's family, so that a left-out model's
+    ops are left out too. If families of several folds have it, it is always trained on. A family that
+    has no other beside it cannot be left out, so its ops go by signature.
+    """
+    labels, batch = examples.labels, examples.batch
+    usable = np.ones(len(labels), bool) if usable is None else usable
+    if families is None:
+        models = [label for label in compress(labels, usable) if not label.alone]
+        names = sorted({label.family for label in models})
+        few = {family: fold if len(names) > 1 else SHARED for fold, family in enumerate(names)}
+        families = family_folds(models, folds, seed) if len(names) >= folds else few
+    alone = batch.graphs["alone"]
+    fold = np.array([SHARED if label.alone else families.get(label.family, SHARED) for label in labels])
+
+    own = _own_signatures(examples)
+    fold[alone] = own[alone] % folds
+    op_folds = _op_folds(examples, fold, usable) if op_folds is None else op_folds
+    for index in np.flatnonzero(alone) if op_folds else ():
+        if owned := op_folds.get(labels[index].device.name):
+            fold[index] = owned.get(f"{own[index]:x}", fold[index])
+
+    left_out = fold == np.arange(folds)[:, None]
+    grids = defaultdict(list)
+    for index, label in enumerate(labels):
+        if label.source == GRID_SOURCE:
+            grids[label.family].append(index)
+    for grid in grids.values():
+        left_out[:, grid] = grid_folds([labels[index] for index in grid], folds, seed)
+    return Holdout(families, op_folds, left_out & usable)
+
+
+def _own_signatures(examples: Examples) -> np.ndarray:
+    """For each label, that of the op that leads its first call."""
+    batch = examples.batch
+    leads = np.flatnonzero(batch.sites["leads"])
+    return batch.ops["signature"][batch.site_ops[leads[np.searchsorted(leads, batch.graphs["first_site"])]]]
+
+
+def _op_folds(examples: Examples, fold: np.ndarray, usable: np.ndarray) -> OpFolds:
+    labels, batch = examples.labels, examples.batch
+    alone = batch.graphs["alone"]
+    signatures, own = batch.ops["signature"][batch.site_ops], _own_signatures(examples)[alone]
+    timed = set(zip((label.device.name for label in compress(labels, alone)), own.tolist(), strict=True))
+    graph_of = batch.site_graphs
+    inside = (usable & ~alone & (fold != SHARED))[graph_of] & np.isin(signatures, own)
+    found: OpFolds = {}
+    for signature, graph in zip(signatures[inside].tolist(), graph_of[inside].tolist(), strict=True):
+        if (device := labels[graph].device.name, signature) in timed:
+            owners, key, its = found.setdefault(device, {}), f"{signature:x}", int(fold[graph])
+            owners[key] = its if owners.get(key, its) == its else SHARED
+    return found

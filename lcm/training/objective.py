@@ -1,0 +1,104 @@
+"""The loss: on single kernels, on their families and workspaces, and on the sums of whole graphs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lcm.model.batch import Batch
+from lcm.model.inputs import Inputs
+from lcm.model.network import Output, cached_share, pace_ms
+from lcm.training.kernels import NO_FAMILY
+from lcm.training.sampling import Draw
+
+WEIGHTS = {
+    "kernel": 1.0,
+    "family": 0.05,
+    "spread": 0.02,
+    "workspace": 0.3,
+    "sum": 1.0,
+    "idle": 1.0,
+    "anchor": 1.0,
+    "departure": 0.03,
+}
+_PULL_TO_PRIOR, _PULL_TO_ALONE = 0.01, 0.2
+
+
+def losses_of(batch: Batch, draw: Draw, inputs: Inputs, output: Output) -> dict[str, Tensor]:
+    """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
+    count = len(draw.kernels)
+    loose, summed = (Output(*(each[0, rows] for each in output[:-2]), *output[-2:]) for rows in (slice(count), slice(count, None)))
+    losses = {"departure": output.departure}
+    if count:
+        losses |= _kernel_losses(batch, draw.kernels, loose)
+    if len(draw.graphs):
+        op = inputs.sites["op"][count:]
+        prior_ms = pace_ms(inputs.ops["expected_ms"], cached_share(inputs.ops["slack"]))[op]
+        losses |= _graph_losses(batch, draw.graphs, summed, prior_ms)
+    return losses
+
+
+def _kernel_losses(batch: Batch, rows: np.ndarray, output: Output) -> dict[str, Tensor]:
+    time_ms, family, counts_idle, workspace, moved_bytes = _like(
+        output.time_ms,
+        *(batch.sites[name][rows] for name in ("time_ms", "family", "counts_idle", "measured_workspace_bytes")),
+        batch.ops["moved_bytes"][batch.site_ops[rows]],
+    )
+    idle_ms = counts_idle * output.idle_ms
+    error = _log_error(output.time_ms + idle_ms, time_ms)
+    # Where the kernel's name is known, its family's time is judged too, as if the network had picked it.
+    named, family = family != NO_FAMILY, family.long().clamp_min(0)
+    shift = output.family_shifts.gather(1, family[:, None])[:, 0]
+    family_ms = output.floor_ms + (output.time_ms - output.floor_ms) * shift.exp()
+    told_error = torch.where(named, _log_error(family_ms + idle_ms, time_ms), error)
+    scale = moved_bytes / 4
+    return {
+        "kernel": (_robust(error) + _robust(told_error)).mean() / 2,
+        "family": (named * functional.cross_entropy(output.family_logits, family, reduction="none")).mean(),
+        # The spread head learns the size of the error, by a Laplace likelihood.
+        "spread": (error.detach().abs() / output.log_spread.exp() + output.log_spread).mean(),
+        "workspace": _robust(_log_error(output.workspace_bytes + scale, workspace + scale)).mean(),
+    }
+
+
+def _graph_losses(batch: Batch, graphs: np.ndarray, output: Output, prior_ms: Tensor) -> dict[str, Tensor]:
+    rows = batch.sites_of(graphs)
+    graph = torch.repeat_interleave(torch.from_numpy(batch.graphs["site_count"][graphs])).to(prior_ms.device)
+    repeats, timed_ms, device_ms, kernels_ms, counts_idle = _like(
+        prior_ms,
+        *(batch.sites[name][rows] for name in ("repeats", "time_ms")),
+        *(batch.graphs[name][graphs] for name in ("device_ms", "kernels_ms", "counts_idle")),
+    )
+
+    def total(values: Tensor) -> Tensor:
+        return values.new_zeros(len(graphs)).index_add(0, graph, values * repeats)
+
+    busy_ms, idle_ms = total(output.time_ms), counts_idle * total(output.idle_ms)
+    # Where a profile gives the kernels, what the step took beyond them is a label of its own.
+    profiled = kernels_ms > 0
+    sum_error = torch.where(profiled, _log_error(busy_ms, kernels_ms), _log_error(busy_ms + idle_ms.detach(), device_ms))
+    idle_error = _log_error(kernels_ms.nan_to_num(1) * (1 + idle_ms / busy_ms.detach()), device_ms * profiled)
+
+    # Where only a sum was measured, a rare op could soak up any error, so each is held near its prior. Nor
+    # can a sum tell an op from its context.
+    share = (output.time_ms * repeats / busy_ms[graph]).detach() * timed_ms.isnan()
+    strayed, context = ((a / b).log().square() for a, b in ((output.alone_ms, prior_ms), (output.time_ms, output.alone_ms)))
+    return {
+        "sum": _robust(sum_error).mean(),
+        "idle": _robust(idle_error, 0.01).mean(),
+        "anchor": (share * (_PULL_TO_PRIOR * strayed + _PULL_TO_ALONE * context)).sum() / len(graphs),
+    }
+
+
+def _like(tensor: Tensor, *columns: np.ndarray) -> list[Tensor]:
+    return [torch.from_numpy(column).to(tensor) for column in columns]
+
+
+def _log_error(predicted: Tensor, measured: Tensor) -> Tensor:
+    """0 where nothing was measured."""
+    known = measured > 0
+    return torch.where(known, predicted / measured.where(known, 1), 1).log()
+
+
+def _robust(error: Tensor, knee: float = 0.02) -> Tensor:
+    return functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=knee)

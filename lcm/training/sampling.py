@@ -1,0 +1,83 @@
+"""What one step of training draws: single kernels with a label each, and whole graphs with their sums."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.datasets.label import Label
+from lcm.model.batch import Batch
+from lcm.model.setting import EXPERTS, era_of
+from lcm.training.examples import Examples
+
+# Our own GPU labels are of torch's kernels as programs call them. NeuSight's are dense samples of few kernels.
+_WORTH = {"own": 5.0, "neusight": 0.7}
+_CPU_WORTH = 0.35
+_EXPERT_WORTH = {"convolution": 2.0, "attention": 2.0}
+
+
+class Draw(NamedTuple):
+    kernels: np.ndarray
+    """Rows of the site table."""
+    graphs: np.ndarray
+
+
+def add_weights(examples: Examples) -> None:
+    """Give each site and each graph its chance to be drawn.
+
+    A kind of label, or a family within it, with a hundred times the rows is drawn ten times as often.
+    """
+    batch, labels = examples.batch, examples.labels
+    graph, timed = batch.site_graphs, np.isfinite(batch.sites["time_ms"])
+    worth = np.array([_worth(label) for label in labels])
+    # Within a step, a kernel with a hundred times the time counts ten times as much.
+    weight = np.sqrt(np.where(timed, batch.sites["time_ms"] * batch.sites["repeats"], 0))
+    count = np.bincount(graph, timed)
+    weight *= (count**0.75 / np.bincount(graph, weight).clip(1e-9))[graph]
+    weight *= np.array([_EXPERT_WORTH.get(name, 1.0) for name in EXPERTS])[batch.ops["expert"][batch.site_ops]]
+    _, kind = np.unique([f"{each.source} {each.device.kind} {each.alone}" for each in labels], return_inverse=True)
+    scale = worth * (np.sqrt(np.bincount(kind, count)) / np.bincount(kind[graph], weight).clip(1e-9))[kind]
+    batch.sites["weight"] = weight * scale[graph]
+
+    has_sum = np.isfinite(batch.graphs["device_ms"]) | np.isfinite(batch.graphs["kernels_ms"])
+    summed = np.flatnonzero(has_sum & ~(batch.graphs["alone"] & (batch.graphs["site_count"] == 1)))
+    batch.graphs["weight"] = np.zeros(len(labels))
+    batch.graphs["weight"][summed] = _graph_weights([labels[index] for index in summed])
+
+
+class Sampler:
+    def __init__(self, batch: Batch, seen: np.ndarray, kernels: int, graphs: int) -> None:
+        """It draws only from the labels in the mask `seen`."""
+        weights = (batch.sites["weight"] * seen[batch.site_graphs], batch.graphs["weight"] * seen)
+        self._pools = [
+            (members := np.flatnonzero(weight), np.cumsum(weight[members]), min(count, len(members)))
+            for weight, count in zip(weights, (kernels, graphs), strict=True)
+        ]
+
+    def __call__(self, random: np.random.Generator) -> Draw:
+        return Draw(
+            *(
+                members[np.searchsorted(edges, random.random(count) * edges[-1])] if count else members
+                for members, edges, count in self._pools
+            )
+        )
+
+
+def _worth(label: Label) -> float:
+    return _WORTH.get(label.source, 1.0) * (_CPU_WORTH if label.device.kind == "cpu" else 1)
+
+
+def _graph_weights(labels: list[Label]) -> list[float]:
+    kinds = [
+        (each.source, each.device.kind, each.alone, each.step.train, each.step.compile, era_of(each.torch_version))
+        for each in labels
+    ]
+    families = [(kind, label.family) for kind, label in zip(kinds, labels, strict=True)]
+    kind_sizes, family_sizes = Counter(kinds), Counter(families)
+    totals = {kind: sum(size**0.5 for (its, _), size in family_sizes.items() if its == kind) for kind in kind_sizes}
+    weights = []
+    for label, kind, family in zip(labels, kinds, families, strict=True):
+        # Old tables and compiled ones repeat the others' models. A sweep's sum says nothing new.
+        worth = (0.6 if label.step.compile else 1) * (0.4 if kind[-1] else 1) * (not label.is_sweep)
+        weights.append(worth * kind_sizes[kind] ** 0.5 / totals[kind] / family_sizes[family] ** 0.5)
+    return weights

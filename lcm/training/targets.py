@@ -1,0 +1,101 @@
+"""What a label says of its graph as a whole, and of each of its sites."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.datasets.label import Label
+from lcm.devices.hosts import SERVER
+from lcm.model import priors
+from lcm.model.host import HostModel, HostWork
+from lcm.model.structure import CALL, OP, Structure
+from lcm.profiling.record import Kernel
+from lcm.training.kernels import NO_FAMILY, label_parts
+
+EVENT_PAIR_MS = 0.02
+"""What an event pair around one eager call reads beyond the kernel: the host's time to issue it."""
+
+_BUSY = 0.9
+_MOST_HOST_SHARE = 0.8
+"""A step counts as the device's if even a server, which is slower than most hosts, needs less of it."""
+
+
+class GraphTargets(NamedTuple):
+    time_ms: float
+    """As measured."""
+    beside_ms: float
+    """The part of it that no forecast has: copying the input, or an event pair's overhead."""
+    device_ms: float
+    """The part that the device took, or NaN if it waited for the host."""
+    counts_idle: bool
+    kernels_ms: float
+    """The sum of the kernels, where a profile shows them all."""
+
+
+class SiteTargets(NamedTuple):
+    time_ms: np.ndarray
+    family: np.ndarray
+    counts_idle: np.ndarray
+    measured_workspace_bytes: np.ndarray
+
+
+def graph_targets(label: Label, host_work: HostWork | None) -> GraphTargets:
+    kind, time_ms = label.device.kind, label.time_ms or np.nan
+    kernels_ms = np.nan if label.alone else sum(each.busy_ms for each in label.kernels) or np.nan
+    # lcm holds the stream while it issues the calls, so its own events never see the host.
+    beside_ms = label.input_copy_bytes / priors.TRANSFER_BYTES_PER_MS
+    beside_ms += EVENT_PAIR_MS * (label.method == "events" and label.source != "own" and label.alone)
+    device_ms = time_ms - beside_ms
+    if host_work and waits_for_host(label):
+        host_ms = HostModel().time(host_work, label.host or SERVER, kind).node_ms.sum()
+        device_ms -= host_ms if kind == "cpu" else priors.SYNC_MS[kind]
+        if kind != "cpu" and (host_ms > _MOST_HOST_SHARE * device_ms or kernels_ms < _BUSY * time_ms):
+            device_ms = np.nan
+    device_ms = device_ms if device_ms > time_ms / 10 else np.nan
+    return GraphTargets(time_ms, beside_ms, device_ms, label.method != "kernels", kernels_ms)
+
+
+def waits_for_host(label: Label) -> bool:
+    """Whether the label's method reads the time in which the device waits for ops."""
+    return not label.alone and (label.method == "wall" or (label.method == "events" and label.source != "own"))
+
+
+def site_targets(label: Label, structure: Structure, whole: GraphTargets) -> SiteTargets:
+    count = len(structure.sites)
+    time_ms, workspace = np.full((2, count), np.nan)
+    family, single = np.full(count, NO_FAMILY), label.alone and count == 1
+    if label.op_times_ms or label.kernels:
+        time_ms, family = _kernel_times(label, structure)
+    if single:
+        time_ms[0] = whole.device_ms
+    if label.op_workspace_bytes and not label.step.compile:  # fusion renumbers the nodes
+        measured = [label.op_workspace_bytes.get(node, np.nan) for node in structure.kernel_nodes.tolist()]
+        workspace = np.where(structure.sites[:, CALL] >= 0, _site_means(structure, np.array(measured)), np.nan)
+    return SiteTargets(time_ms, family, np.full(count, single and whole.counts_idle), workspace)
+
+
+def _kernel_times(label: Label, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
+    time_ms, family = np.full(len(structure.kernel_nodes), np.nan), np.full(len(structure.sites), NO_FAMILY)
+    if label.step.compile:
+        return _site_means(structure, time_ms), family
+    by_node: dict[int, list[Kernel]] = defaultdict(list)
+    for kernel in label.kernels:
+        by_node[0 if label.alone else kernel.op].append(kernel)
+    ops = structure.sites[structure.kernel_sites, OP].tolist()
+    nodes, first, counts = np.unique(structure.kernel_nodes, return_index=True, return_counts=True)
+    for node, start, count in zip(nodes.tolist(), first.tolist(), counts.tolist(), strict=True):
+        if node in by_node:
+            parts = [structure.ops[op] for op in ops[start : start + count]]
+            for at, part in enumerate(label_parts(parts, by_node[node]), start):
+                if part:
+                    time_ms[at], family[structure.kernel_sites[at]] = part
+        elif count == 1:
+            time_ms[start] = label.op_times_ms.get(node) or np.nan
+    return _site_means(structure, time_ms), family
+
+
+def _site_means(structure: Structure, by_kernel: np.ndarray) -> np.ndarray:
+    known = np.isfinite(by_kernel)
+    sums, counts = (np.bincount(structure.kernel_sites, each) for each in (np.where(known, by_kernel, 0), known))
+    return sums / np.where(counts > 0, counts, np.nan)
