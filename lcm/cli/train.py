@@ -107,7 +107,11 @@ def command(
         recipe = Recipe(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
     recipe = replace(recipe, steps=steps or recipe.steps, width=width or recipe.width)
     plan = TrainingPlan(
-        examples, trainable(examples.labels, manifest), recipe, () if start else manifest.left_out_gpus, studies
+        examples,
+        trainable(examples.labels, manifest),
+        recipe,
+        () if start else manifest.left_out_gpus,
+        studies,
     )
     with _training_progress(plan) as report:
         figures, uri = run_training(plan, start, out, jobs, tracker, report, manifest)

@@ -59,22 +59,30 @@ def consult(bundle: Bundle, batch: Batch) -> Opinion:
     risks = np.column_stack([spread, novelty + 1e-3, excess + 0.3, cliff.mean(0) + 0.05])
     # Where nothing is learned, the rule's answer stands to the byte.
     learned = batch.ops["learns_workspace"][batch.site_ops]
-    return Opinion(time_ms, alone_ms, idle_ms, np.where(learned, workspace, batch.sites["workspace_bytes"]), risks)
+    return Opinion(
+        time_ms, alone_ms, idle_ms, np.where(learned, workspace, batch.sites["workspace_bytes"]), risks
+    )
 
 
 def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> Assessment:
     ops, op, graph = batch.ops, batch.site_ops, batch.site_graphs
-    wider = widening(bundle.coverage, bundle.token_ids, batch.groups, ops["group"], ops["roofline_ms"], setting)
+    wider = widening(
+        bundle.coverage, bundle.token_ids, batch.groups, ops["group"], ops["roofline_ms"], setting
+    )
     if wider.unbacked.any():  # The network knows nothing of these, so a plain formula stands in.
         unbacked, plain_ms = wider.unbacked[op], formula_ms(ops["roofline_ms"][op])
-        times = {name: np.where(unbacked, plain_ms, getattr(opinion, name)) for name in ("time_ms", "alone_ms")}
+        times = {
+            name: np.where(unbacked, plain_ms, getattr(opinion, name)) for name in ("time_ms", "alone_ms")
+        }
         opinion = opinion._replace(**times)
     time_ms = opinion.time_ms * batch.sites["repeats"]
     share = time_ms / np.bincount(graph, time_ms)[graph]
 
     own, expert = np.empty(len(op)), ops["expert"][op]
     for index in np.unique(expert):
-        own[expert == index] = bundle.calibration.ops.get(EXPERTS[index], Line())(opinion.risks[expert == index])
+        own[expert == index] = bundle.calibration.ops.get(EXPERTS[index], Line())(
+            opinion.risks[expert == index]
+        )
     op_spread = np.hypot(own, wider.op_spread[op])
 
     # The sites of one op share its error, so they count as one.
@@ -82,7 +90,9 @@ def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> 
     op_share = np.bincount(same, share)
     doubt = share * opinion.risks[:, 0]
     independent = np.sqrt(np.bincount(graph[first], np.bincount(same, doubt) ** 2))
-    risks = np.column_stack([np.bincount(graph, doubt), independent, np.bincount(graph, share * opinion.risks[:, 1])])
+    risks = np.column_stack(
+        [np.bincount(graph, doubt), independent, np.bincount(graph, share * opinion.risks[:, 1])]
+    )
     # The step's spread is shared out by the ops' own. A step that is mostly one op is as unsure as that op.
     whole = bundle.calibration.step_line(setting.device, setting.step)(risks)
     part = own * (whole / np.bincount(graph, share * own))[graph]

@@ -68,7 +68,9 @@ class Batch:
         ops, sites, graphs = map(stack, zip(*((b.ops, b.sites, b.graphs) for b in batches), strict=True))
         groups: dict[Tokens, int] = {}
         renumbered = [np.array([groups.setdefault(each, len(groups)) for each in b.groups]) for b in batches]
-        ops["group"] = np.concatenate([new[b.ops["group"]] for new, b in zip(renumbered, batches, strict=True)])
+        ops["group"] = np.concatenate(
+            [new[b.ops["group"]] for new, b in zip(renumbered, batches, strict=True)]
+        )
         first_op = starts(np.array([len(batch.ops["group"]) for batch in batches]))
         shift = np.repeat(first_op, [len(batch.site_ops) for batch in batches])
         sites["ops"] = np.where(sites["ops"] == ABSENT, ABSENT, sites["ops"] + shift[:, None])

@@ -206,7 +206,9 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
     if not 0 < shape.depth <= 64:
         raise ValueError("it has over 64 layers")
     state = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
-    coverage = {name: _tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()}
+    coverage = {
+        name: _tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()
+    }
     coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed")}
     calibration, *fold_calibrations = map(_calibration, card["calibrations"])
     return Bundle(

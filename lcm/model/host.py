@@ -105,7 +105,9 @@ class HostWork:
         counts[:_BY_OP] = self.by_call.T[:, self.node_calls] * (_COMPILED_SHARE if self.compiled else 1)
         view, op, backward = counts[0], counts[1], self.backward & (not self.compiled)
         counts[_BY_OP : _BY_OP + 2] = self.python_calls, self.python_calls * backward
-        counts[_BY_OP + 2 : _BY_OP + 6] = [at * kind for at in (self.recorded, backward) for kind in (view, op)]
+        counts[_BY_OP + 2 : _BY_OP + 6] = [
+            at * kind for at in (self.recorded, backward) for kind in (view, op)
+        ]
         counts[_NAMES.index("sync"), self.syncs] = counts[_NAMES.index("step"), :1] = 1
         counts[_HANDOVER, np.flatnonzero(self.backward)[:1]] = 1
         if self.compiled:  # generated code has no views left

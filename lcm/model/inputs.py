@@ -59,7 +59,9 @@ def inputs_of(
     numbers = [resident, shares[site, slot], reach.clip(-4, 8) / 4, reach.clip(-1.5, 1.5)]
 
     def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype("f4", copy=False) if values.dtype.kind == "f" else values).to(device)
+        return torch.from_numpy(values.astype("f4", copy=False) if values.dtype.kind == "f" else values).to(
+            device
+        )
 
     return Inputs(
         expert_sizes=np.bincount(ops["expert"], minlength=len(EXPERTS)).tolist(),

@@ -196,7 +196,9 @@ class Network(nn.Module):
     def _encode(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """Each op's last hidden state, its heads, and what it hears its neighbours with."""
         sizes, group, width = inputs.expert_sizes, inputs.ops["group"], self.shape.width
-        vectors = [functional.embedding_bag(inputs.tokens, each, mode="sum", padding_idx=0) for each in self.tokens]
+        vectors = [
+            functional.embedding_bag(inputs.tokens, each, mode="sum", padding_idx=0) for each in self.tokens
+        ]
         shifts, direct = torch.stack(vectors).index_select(1, group).split([width, _HEADS], -1)
         entered = self.entry(inputs.ops["features"].expand(len(self.tokens), -1, -1).split(sizes, 1))
         states = [functional.silu(a + b) for a, b in zip(entered, shifts.split(sizes, 1), strict=True)]

@@ -108,7 +108,9 @@ def structure_of(graph: Graph, *, split: bool) -> Structure:
     if len(kernels) > 1:  # what is read for the first time was last read one whole step ago
         table[:, DISTANCES][table[:, DISTANCES] == ABSENT] = _distance(clock)
     ids, at = np.array([kernel_nodes, kernel_sites], np.int32)
-    return Structure(list(calls), np.array(node_calls, np.int32), list(ops), table, ids, at, syncs, collectives)
+    return Structure(
+        list(calls), np.array(node_calls, np.int32), list(ops), table, ids, at, syncs, collectives
+    )
 
 
 def largest_inputs(op: Op) -> list[tuple[int, int]]:

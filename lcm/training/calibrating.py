@@ -32,7 +32,11 @@ _MOST_HOST_SHARE = 0.7
 
 
 def calibrated(
-    bundle: Bundle, examples: Examples, trained: np.ndarray, left_out: np.ndarray, asked: Sequence[Consultation]
+    bundle: Bundle,
+    examples: Examples,
+    trained: np.ndarray,
+    left_out: np.ndarray,
+    asked: Sequence[Consultation],
 ) -> Bundle:
     """With its host model and intervals, for all folds and for each. What labels cannot check stays as it is."""
     start, waits = bundle.calibration, waits_of(examples, trained)
@@ -41,7 +45,10 @@ def calibrated(
     for wait in waits:
         for fold in np.flatnonzero(left_out[:, wait.label]):
             errors[wait.label] = wait.error(np.array(prices[fold]))
-    masks = [np.ones_like(trained), *~left_out]  # A matmul may be left out of two folds, and calibrates neither.
+    masks = [
+        np.ones_like(trained),
+        *~left_out,
+    ]  # A matmul may be left out of two folds, and calibrates neither.
     hosts = [
         HostModel(own, _bound(errors[mask], start.host.spread))
         for own, mask in zip([fit_prices(waits, start.host), *prices], masks, strict=True)
@@ -49,7 +56,8 @@ def calibrated(
     trial = replace(bundle, fold_calibrations=tuple(replace(start, host=host) for host in hosts[1:]))
     scores, facts = score(trial, examples, asked).of(trained), _facts(examples)
     whole, *by_fold = (
-        _calibration(replace(start, host=host), facts, scores.of(mask)) for host, mask in zip(hosts, masks, strict=True)
+        _calibration(replace(start, host=host), facts, scores.of(mask))
+        for host, mask in zip(hosts, masks, strict=True)
     )
     return replace(bundle, calibration=whole, fold_calibrations=tuple(by_fold))
 
@@ -66,7 +74,9 @@ def device_errors(rows: Table) -> np.ndarray:
 
 def _facts(examples: Examples) -> Table:
     labels = examples.labels
-    classes = [("", "") if each.alone or each.is_sweep else step_classes(each.device, each.step) for each in labels]
+    classes = [
+        ("", "") if each.alone or each.is_sweep else step_classes(each.device, each.step) for each in labels
+    ]
     return {
         "kind": np.array([each.device.kind for each in labels]),
         "own": np.array([each.source == "own" for each in labels]),
@@ -93,7 +103,10 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
         if name in classes[:, 0] and chosen.sum() < _FEWEST_FOR_A_DEVICE:
             continue
         # The public tables are of image models alone. Our own steps are of the kinds that users ask about.
-        if name in classes[:, 1] and (ours := chosen & facts["own"][rows["label"]]).sum() >= 3 * FEWEST_ERRORS:
+        if (
+            name in classes[:, 1]
+            and (ours := chosen & facts["own"][rows["label"]]).sum() >= 3 * FEWEST_ERRORS
+        ):
             chosen = ours
         if line := _line(error[chosen], rows["risks"][chosen], _STEP_POWERS, np.zeros(chosen.sum())):
             steps[name] = line
@@ -113,7 +126,9 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
     if len(error) >= _FEWEST_TO_REGRESS:
         left = error.clip(0.005, 1.0) / np.exp(logs @ found)
         weights = 1 / np.maximum(sizes, 1000)[suite]
-        found = found + GammaRegressor(alpha=10 / len(error) + 0.003, max_iter=300).fit(logs, left, weights).coef_
+        found = (
+            found + GammaRegressor(alpha=10 / len(error) + 0.003, max_iter=300).fit(logs, left, weights).coef_
+        )
     relative = error / np.exp(logs @ found)
     large = [relative[suite == each] for each in np.flatnonzero(sizes >= _FEWEST_TO_REGRESS)]
     return Line(max(map(conformal_quantile, large or [relative])), tuple(found.tolist()))
@@ -123,8 +138,12 @@ def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads
     rows, sites = scores.labels, scores.sites
     # A trace shows the workspaces of its few ops. Only our own labels cover the libraries' choices.
     floor = sites["moved_bytes"] / 100
-    needs = facts["own"][sites["label"]] & (np.fmax(sites["workspace_bytes"], sites["predicted_workspace_bytes"]) > floor)
-    workspace_error = np.log((sites["predicted_workspace_bytes"] + floor) / (sites["workspace_bytes"] + floor))
+    needs = facts["own"][sites["label"]] & (
+        np.fmax(sites["workspace_bytes"], sites["predicted_workspace_bytes"]) > floor
+    )
+    workspace_error = np.log(
+        (sites["predicted_workspace_bytes"] + floor) / (sites["workspace_bytes"] + floor)
+    )
     steps = facts["classes"][rows["label"], 0] != ""
     peak = _bound(rows["peak_error"][steps], start.peak)
     return Spreads(
@@ -138,7 +157,9 @@ def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads
 def _context_errors(sites: Table, alone: np.ndarray) -> np.ndarray:
     """What would be left of each step's error if its ops were measured alone, where nearly all of them were."""
     timed = np.isfinite(sites["error"])
-    known = dict(zip(sites["signature"][alone & timed].tolist(), sites["error"][alone & timed].tolist(), strict=True))
+    known = dict(
+        zip(sites["signature"][alone & timed].tolist(), sites["error"][alone & timed].tolist(), strict=True)
+    )
     inside = select(sites, ~alone & timed)
     left = inside["error"] - np.array([known.get(each, np.nan) for each in inside["signature"].tolist()])
     share = inside["share"] * np.isfinite(left)

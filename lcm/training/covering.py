@@ -32,7 +32,9 @@ def coverage_of(examples: Examples, trained: np.ndarray) -> Coverage:
             sizes_ms[token] = (low, high)
 
     releases: dict[str, tuple[int, int]] = {}
-    for name, version in {(device_key(each.device), each.torch_version) for each in compress(examples.labels, trained)}:
+    for name, version in {
+        (device_key(each.device), each.torch_version) for each in compress(examples.labels, trained)
+    }:
         if release := torch_release(version):
             releases[name] = max(release, releases.get(name, release))
     by_kernel = well_covered(batch, timed, _FEWEST_TIMED)
@@ -49,7 +51,9 @@ def well_covered(batch: Batch, sites: np.ndarray, fewest: int) -> frozenset[str]
     """The device and architecture tokens with so many distinct ops among the sites in this mask."""
     ops = np.unique(batch.site_ops[sites])
     signatures = defaultdict(set)
-    for group, signature in zip(batch.ops["group"][ops].tolist(), batch.ops["signature"][ops].tolist(), strict=True):
+    for group, signature in zip(
+        batch.ops["group"][ops].tolist(), batch.ops["signature"][ops].tolist(), strict=True
+    ):
         signatures[batch.groups[group].device].add(signature)
         signatures[batch.groups[group].architecture].add(signature)
     return frozenset(token for token, found in signatures.items() if token and len(found) >= fewest)
@@ -59,7 +63,11 @@ def _drift(examples: Examples, trained: np.ndarray) -> float:
     """How far one release of torch moves a time, from the steps that were measured under two."""
     runs: dict[object, dict[tuple[int, int], float]] = defaultdict(dict)
     for label in compress(examples.labels, trained):
-        if isinstance(label.program, Path) and label.time_ms and (release := torch_release(label.torch_version)):
+        if (
+            isinstance(label.program, Path)
+            and label.time_ms
+            and (release := torch_release(label.torch_version))
+        ):
             runs[label.program, device_key(label.device), label.step][release] = label.time_ms
     moves = [
         abs(np.log(times[old] / times[new])) / releases_between(old, new) ** 0.5

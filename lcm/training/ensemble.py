@@ -89,7 +89,9 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     add_weights(examples)
     holdout = make_holdout(examples, plan.recipe.folds, plan.recipe.seed, usable=usable)
     jobs = _jobs(plan, holdout)
-    members = iter(train_members(examples.batch, [job for own in jobs.values() for job in own], folder, workers, report))
+    members = iter(
+        train_members(examples.batch, [job for own in jobs.values() for job in own], folder, workers, report)
+    )
     bundles, asked = {}, {}
     for name, own in jobs.items():
         chosen = usable & ~plan.strangers if name == LEFT_OUT_GPUS else usable
@@ -97,7 +99,9 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
         bundle = Bundle(network, own[0].tokens, coverage, devices=examples.devices_of(chosen))
         if name == LEFT_OUT_GPUS:
             # It is the first member but for those GPUs. Of their models it is asked only the unseen families.
-            bundles[name] = replace(bundle, calibration=bundles[MAIN].fold_calibrations[0], family_folds=holdout.families)
+            bundles[name] = replace(
+                bundle, calibration=bundles[MAIN].fold_calibrations[0], family_folds=holdout.families
+            )
             unseen = plan.strangers & (holdout.left_out[0] | examples.batch.graphs["alone"])
             asked[name] = consult_on(bundles[name], examples, unseen[None])
         else:
@@ -130,5 +134,7 @@ def _jobs(plan: TrainingPlan, holdout: Holdout) -> dict[str, list[Job]]:
     if plan.strangers.any():
         jobs[LEFT_OUT_GPUS] = members(LEFT_OUT_GPUS, recipe, plan.usable & ~plan.strangers, 1)
     if plan.ablation:
-        jobs[NO_MESSAGES] = members(NO_MESSAGES, replace(recipe, message_passing=False), plan.usable, recipe.folds)
+        jobs[NO_MESSAGES] = members(
+            NO_MESSAGES, replace(recipe, message_passing=False), plan.usable, recipe.folds
+        )
     return jobs

@@ -165,8 +165,11 @@ def _encoded(found: list[tuple[int, Label, _Read]], setting: Setting) -> _Encode
     batch.sites.update(zip(SiteTargets._fields, map(np.concatenate, zip(*sites, strict=True)), strict=True))
     batch.graphs.update(zip(GraphTargets._fields, map(np.array, zip(*wholes, strict=True)), strict=True))
     batch.graphs["alone"] = np.array([label.alone for label in labels])
-    batch.graphs["samples"], batch.graphs["input_bytes"] = np.array([read[2:] for read in reads], float).T.copy()
+    batch.graphs["samples"], batch.graphs["input_bytes"] = np.array(
+        [read[2:] for read in reads], float
+    ).T.copy()
     outlines = [
-        read.host_work and Outline(replace(read.structure, calls=[], ops=[]), read.host_work) for read in reads
+        read.host_work and Outline(replace(read.structure, calls=[], ops=[]), read.host_work)
+        for read in reads
     ]
     return _Encoded(list(kept), batch, outlines)

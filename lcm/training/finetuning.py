@@ -26,7 +26,12 @@ from lcm.training.workers import Report
 BEFORE = "before"
 
 RECIPE = Recipe(
-    steps=200, graphs_a_step=8, kernels_a_step=512, learning_rate=4e-4, token_learning_rate=8e-3, weight_decay=0.0
+    steps=200,
+    graphs_a_step=8,
+    kernels_a_step=512,
+    learning_rate=4e-4,
+    token_learning_rate=8e-3,
+    weight_decay=0.0,
 )
 """The shared weights move slowly, since they hold all that is known of the ops that a campaign lacks."""
 
@@ -39,22 +44,32 @@ def finetune(base: Bundle, examples: Examples, recipe: Recipe, report: Report) -
     everything = np.ones(len(examples.labels), bool)
     devices = examples.devices_of(everything)
     for device in devices:
-        if base.for_device(device) is not base:  # its members would be tested on labels that they have learned
+        if (
+            base.for_device(device) is not base
+        ):  # its members would be tested on labels that they have learned
             raise LcmError(
                 f"This bundle is fine-tuned for {device} already. Start from the one that it came from, "
                 "with all your measurements."
             )
     add_weights(examples)
-    tokens = (*base.tokens, *(each for each in examples.tokens_of(everything)[1:] if each not in base.token_ids))
+    tokens = (
+        *base.tokens,
+        *(each for each in examples.tokens_of(everything)[1:] if each not in base.token_ids),
+    )
     holdout, members = _holdout(base, examples, recipe.seed), []
     for fold, left_out in enumerate(holdout.left_out):
         network = _grown(base.network.member(fold), len(tokens))
         if not left_out.all():
-            report(f"{MAIN}-{fold}", fit(network, examples.batch, ~left_out, id_lookup(tokens), recipe, recipe.seed + fold))
+            report(
+                f"{MAIN}-{fold}",
+                fit(network, examples.batch, ~left_out, id_lookup(tokens), recipe, recipe.seed + fold),
+            )
         members.append(network.half().float())
 
     # A step whose own family was trained on says nothing of other models.
-    telling = np.array([each.alone or holdout.families.get(each.family) != SHARED for each in examples.labels])
+    telling = np.array(
+        [each.alone or holdout.families.get(each.family) != SHARED for each in examples.labels]
+    )
     general = {name: line for name, line in base.calibration.steps.items() if name.count("/") == 1}
     tuned = Bundle(
         network=Network.join(members),
@@ -105,7 +120,9 @@ def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Cove
     steps = checked & ~batch.graphs["alone"]
     shares = time_ms / np.bincount(graph, time_ms)[graph] * steps[graph] * (steps.sum() >= FEWEST_ERRORS)
     evidence: dict[str, float] = {}
-    for tokens, share in zip(batch.groups, np.bincount(batch.ops["group"][batch.site_ops], shares), strict=False):
+    for tokens, share in zip(
+        batch.groups, np.bincount(batch.ops["group"][batch.site_ops], shares), strict=False
+    ):
         evidence[tokens.device] = evidence.get(tokens.device, 0.0) + share
     summed = {token for token, share in evidence.items() if round(share, 6) >= _ENOUGH_STEPS}
     sizes_ms = {

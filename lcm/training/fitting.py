@@ -60,7 +60,13 @@ class Recipe:
 
 def shape_of(batch: Batch, token_count: int, recipe: Recipe) -> Shape:
     sizes = (batch.ops[name].shape[1] for name in ("features", "summary"))
-    return Shape(*sizes, tokens=token_count, width=recipe.width, depth=recipe.depth, message_passing=recipe.message_passing)
+    return Shape(
+        *sizes,
+        tokens=token_count,
+        width=recipe.width,
+        depth=recipe.depth,
+        message_passing=recipe.message_passing,
+    )
 
 
 def new_network(shape: Shape, seed: int) -> Network:
@@ -105,7 +111,9 @@ def fit(
         for name, loss in losses.items():
             recent.setdefault(name, []).append(loss.item())
         if (step + 1) % math.ceil(recipe.steps / CHECKPOINTS) == 0 or step + 1 == recipe.steps:
-            curve.append({"step": step + 1} | {f"{name}_loss": float(np.mean(each)) for name, each in recent.items()})
+            curve.append(
+                {"step": step + 1} | {f"{name}_loss": float(np.mean(each)) for name, each in recent.items()}
+            )
             recent.clear()
             if checkpoint:
                 _save(checkpoint, network, optimizers, curve)
@@ -131,7 +139,9 @@ def whiten(network: Network, batch: Batch, seen: np.ndarray, ids_of: Lookup) -> 
     parts = (each.split(inputs.expert_sizes) for each in (output.embedding[0], by_op))
     for whitening, rows, weight in zip(network.whitening[0], *parts, strict=True):
         if len(rows) > 1:
-            covariance, _ = ledoit_wolf((rows * (weight / weight.mean()).sqrt()[:, None]).numpy(), assume_centered=True)
+            covariance, _ = ledoit_wolf(
+                (rows * (weight / weight.mean()).sqrt()[:, None]).numpy(), assume_centered=True
+            )
             values, vectors = np.linalg.eigh(covariance)
             whitening.copy_(torch.from_numpy(vectors / np.sqrt(values.clip(1e-6))))
 
@@ -148,7 +158,11 @@ def _perturb(inputs: Inputs, recipe: Recipe, random: np.random.Generator) -> Non
 def _optimizers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """SOAP for the experts' matrices, and AdamW for the rest."""
     named = dict(network.named_parameters())
-    matrices = [named.pop(name) for name in list(named) if name.startswith(("entry", "hidden", "heads")) and name.endswith("weight")]
+    matrices = [
+        named.pop(name)
+        for name in list(named)
+        if name.startswith(("entry", "hidden", "heads")) and name.endswith("weight")
+    ]
     rate, decay = recipe.learning_rate, recipe.weight_decay
     groups = [
         {"params": [named.pop("tokens")], "peak_lr": recipe.token_learning_rate, "weight_decay": 4 * decay},
@@ -156,7 +170,10 @@ def _optimizers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]
     ]
     return [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True),
-        Soap([{"params": matrices[:-1], "peak_lr": rate}, {"params": matrices[-1:], "peak_lr": rate / 3}], decay),
+        Soap(
+            [{"params": matrices[:-1], "peak_lr": rate}, {"params": matrices[-1:], "peak_lr": rate / 3}],
+            decay,
+        ),
     ]
 
 

@@ -57,5 +57,7 @@ def fit_prices(waits: Sequence[Wait], start: HostModel) -> tuple[float, ...]:
         prices_us = prices(logs)
         return np.array([*(wait.error(prices_us) for wait in waits), *_PULL_TO_START * logs[1:]])
 
-    logs = least_squares(residuals, np.zeros(1 + len(start.prices_us)), loss="soft_l1", f_scale=0.1, max_nfev=10).x
+    logs = least_squares(
+        residuals, np.zeros(1 + len(start.prices_us)), loss="soft_l1", f_scale=0.1, max_nfev=10
+    ).x
     return tuple(round(price, 3) for price in prices(logs).tolist())

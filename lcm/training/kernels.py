@@ -63,7 +63,9 @@ def _two_gradients(kernels: list[Kernel]) -> list[list[Kernel]]:
     names = [kernels[index].name for index in main]
     # cuDNN takes the input's gradient first, and torch's own depthwise kernels the weight's.
     weight_first = bool(_WEIGHT_GRADIENT.search(names[0]))
-    first, second = (_WEIGHT_GRADIENT, _INPUT_GRADIENT) if weight_first else (_INPUT_GRADIENT, _WEIGHT_GRADIENT)
+    first, second = (
+        (_WEIGHT_GRADIENT, _INPUT_GRADIENT) if weight_first else (_INPUT_GRADIENT, _WEIGHT_GRADIENT)
+    )
     turn = next((at for at, name in enumerate(names) if at and second.search(name)), None)
     if turn is None:  # A plain matmul's name tells no pass.
         turn = next((at for at, name in enumerate(names) if at and not first.search(name)), 1)

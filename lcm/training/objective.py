@@ -27,7 +27,10 @@ _PULL_TO_PRIOR, _PULL_TO_ALONE = 0.01, 0.2
 def losses_of(batch: Batch, draw: Draw, inputs: Inputs, output: Output) -> dict[str, Tensor]:
     """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
     count = len(draw.kernels)
-    loose, summed = (Output(*(each[0, rows] for each in output[:-2]), *output[-2:]) for rows in (slice(count), slice(count, None)))
+    loose, summed = (
+        Output(*(each[0, rows] for each in output[:-2]), *output[-2:])
+        for rows in (slice(count), slice(count, None))
+    )
     losses = {"departure": output.departure}
     if count:
         losses |= _kernel_losses(batch, draw.kernels, loose)
@@ -41,7 +44,10 @@ def losses_of(batch: Batch, draw: Draw, inputs: Inputs, output: Output) -> dict[
 def _kernel_losses(batch: Batch, rows: np.ndarray, output: Output) -> dict[str, Tensor]:
     time_ms, family, counts_idle, workspace, moved_bytes = _like(
         output.time_ms,
-        *(batch.sites[name][rows] for name in ("time_ms", "family", "counts_idle", "measured_workspace_bytes")),
+        *(
+            batch.sites[name][rows]
+            for name in ("time_ms", "family", "counts_idle", "measured_workspace_bytes")
+        ),
         batch.ops["moved_bytes"][batch.site_ops[rows]],
     )
     idle_ms = counts_idle * output.idle_ms
@@ -76,13 +82,17 @@ def _graph_losses(batch: Batch, graphs: np.ndarray, output: Output, prior_ms: Te
     busy_ms, idle_ms = total(output.time_ms), counts_idle * total(output.idle_ms)
     # Where a profile gives the kernels, what the step took beyond them is a label of its own.
     profiled = kernels_ms > 0
-    sum_error = torch.where(profiled, _log_error(busy_ms, kernels_ms), _log_error(busy_ms + idle_ms.detach(), device_ms))
+    sum_error = torch.where(
+        profiled, _log_error(busy_ms, kernels_ms), _log_error(busy_ms + idle_ms.detach(), device_ms)
+    )
     idle_error = _log_error(kernels_ms.nan_to_num(1) * (1 + idle_ms / busy_ms.detach()), device_ms * profiled)
 
     # Where only a sum was measured, a rare op could soak up any error, so each is held near its prior. Nor
     # can a sum tell an op from its context.
     share = (output.time_ms * repeats / busy_ms[graph]).detach() * timed_ms.isnan()
-    strayed, context = ((a / b).log().square() for a, b in ((output.alone_ms, prior_ms), (output.time_ms, output.alone_ms)))
+    strayed, context = (
+        (a / b).log().square() for a, b in ((output.alone_ms, prior_ms), (output.time_ms, output.alone_ms))
+    )
     return {
         "sum": _robust(sum_error).mean(),
         "idle": _robust(idle_error, 0.01).mean(),

@@ -34,8 +34,12 @@ def add_weights(examples: Examples) -> None:
     weight = np.sqrt(np.where(timed, batch.sites["time_ms"] * batch.sites["repeats"], 0))
     count = np.bincount(graph, timed)
     weight *= (count**0.75 / np.bincount(graph, weight).clip(1e-9))[graph]
-    weight *= np.array([_EXPERT_WORTH.get(name, 1.0) for name in EXPERTS])[batch.ops["expert"][batch.site_ops]]
-    _, kind = np.unique([f"{each.source} {each.device.kind} {each.alone}" for each in labels], return_inverse=True)
+    weight *= np.array([_EXPERT_WORTH.get(name, 1.0) for name in EXPERTS])[
+        batch.ops["expert"][batch.site_ops]
+    ]
+    _, kind = np.unique(
+        [f"{each.source} {each.device.kind} {each.alone}" for each in labels], return_inverse=True
+    )
     scale = worth * (np.sqrt(np.bincount(kind, count)) / np.bincount(kind[graph], weight).clip(1e-9))[kind]
     batch.sites["weight"] = weight * scale[graph]
 
@@ -69,12 +73,21 @@ def _worth(label: Label) -> float:
 
 def _graph_weights(labels: list[Label]) -> list[float]:
     kinds = [
-        (each.source, each.device.kind, each.alone, each.step.train, each.step.compile, era_of(each.torch_version))
+        (
+            each.source,
+            each.device.kind,
+            each.alone,
+            each.step.train,
+            each.step.compile,
+            era_of(each.torch_version),
+        )
         for each in labels
     ]
     families = [(kind, label.family) for kind, label in zip(kinds, labels, strict=True)]
     kind_sizes, family_sizes = Counter(kinds), Counter(families)
-    totals = {kind: sum(size**0.5 for (its, _), size in family_sizes.items() if its == kind) for kind in kind_sizes}
+    totals = {
+        kind: sum(size**0.5 for (its, _), size in family_sizes.items() if its == kind) for kind in kind_sizes
+    }
     weights = []
     for label, kind, family in zip(labels, kinds, families, strict=True):
         # Old tables and compiled ones repeat the others' models. A sweep's sum says nothing new.

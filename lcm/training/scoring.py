@@ -53,7 +53,9 @@ class Scores:
     def join(parts: Sequence["Scores"]) -> "Scores":
         if not parts:
             raise LcmError("None of these labels was left out of training, so there is nothing to score.")
-        return Scores(*(stack([getattr(part, name) for part in parts]) for name in ("labels", "sites", "calls")))
+        return Scores(
+            *(stack([getattr(part, name) for part in parts]) for name in ("labels", "sites", "calls"))
+        )
 
 
 class Consultation(NamedTuple):
@@ -90,7 +92,10 @@ def consult_on(
     found = []
     for fold, mask in masks.items():
         view = _view(bundle, fold)
-        found += [Consultation(fold, each, consult(view, examples.batch.take(each))) for each in _chunks(examples, mask)]
+        found += [
+            Consultation(fold, each, consult(view, examples.batch.take(each)))
+            for each in _chunks(examples, mask)
+        ]
     return found
 
 
@@ -106,9 +111,18 @@ def step_score(label: Label, forecast: Forecast) -> StepScore:
         time_ms = forecast.time_ms()
     else:
         stretch = 1 + (label.method != "kernels") * forecast.idle_ms.sum() / kernels.value
-        time_ms = Estimate(kernels.value * stretch, kernels.low * stretch, kernels.high * stretch, "predicted")
+        time_ms = Estimate(
+            kernels.value * stretch, kernels.low * stretch, kernels.high * stretch, "predicted"
+        )
     host_share = waits_for_host(label) * forecast.host_ms.sum() / kernels.value
-    times = (time_ms.value, time_ms.low, time_ms.high, kernels.value, host_share, bool(forecast.unbacked.any()))
+    times = (
+        time_ms.value,
+        time_ms.low,
+        time_ms.high,
+        kernels.value,
+        host_share,
+        bool(forecast.unbacked.any()),
+    )
     if not (measured := label.peak_memory_bytes):
         return StepScore(*times)
     graph, device = forecast.graph, label.device
@@ -146,7 +160,11 @@ def call_table(labels: Sequence[Label], forecasts: dict[int, Forecast]) -> Table
             predicted = (forecast.device_ms[nodes].mean(), roofline_ms(work, label.device, label.step))
             errors = np.log(np.array(predicted).clip(1e-9) / measured_ms)
             rows.append((index, work.kind, measured_ms, *errors, forecast.op_spread[nodes].mean()))
-    names = {"label": int, "kind": str, **dict.fromkeys(["time_ms", "error", "roofline_error", "spread"], float)}
+    names = {
+        "label": int,
+        "kind": str,
+        **dict.fromkeys(["time_ms", "error", "roofline_error", "spread"], float),
+    }
     return {name: np.array([row[at] for row in rows], kind) for at, (name, kind) in enumerate(names.items())}
 
 
@@ -177,13 +195,19 @@ def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> S
     # An op alone waits for no host, so its sites say all.
     site_ms = opinion.time_ms + opinion.idle_ms * batch.graphs["counts_idle"][graph]
     spread = by_graph(assessment.step_spread)
-    alone = map(spread_estimate, np.bincount(graph, site_ms).tolist(), spread.tolist(), ["predicted"] * len(chunk))
+    alone = map(
+        spread_estimate, np.bincount(graph, site_ms).tolist(), spread.tolist(), ["predicted"] * len(chunk)
+    )
     steps, timed = [StepScore(each.value, each.low, each.high) for each in alone], {}
     answers = [] if batch.graphs["alone"].all() else answers_of(batch, assessment)
     for at, (label, index) in enumerate(zip(labels, chunk, strict=True)):
         if outline := examples.outlines[index]:
             # A step's time needs none of the graph's nodes, and reading them all again would take minutes.
-            nodes = costed_graph(label) if label.peak_memory_bytes or label.op_times_ms else Graph(step=label.step)
+            nodes = (
+                costed_graph(label)
+                if label.peak_memory_bytes or label.op_times_ms
+                else Graph(step=label.step)
+            )
             forecast = forecast_of(bundle, nodes, *outline, answers[at], setting.device, SERVER)
             steps[at] = step_score(label, forecast)
             if label.op_times_ms:
@@ -195,7 +219,12 @@ def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> S
         "risks": assessment.step_risks,
     }
     tables = (rows, _site_table(batch, assessment), call_table(labels, timed))
-    return Scores(*(each | {"label": chunk[each["label"]], "fold": np.full(len(each["label"]), fold)} for each in tables))
+    return Scores(
+        *(
+            each | {"label": chunk[each["label"]], "fold": np.full(len(each["label"]), fold)}
+            for each in tables
+        )
+    )
 
 
 def _site_table(batch: Batch, assessment: Assessment) -> Table:

@@ -46,7 +46,10 @@ def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         state["mean"] = left.mT @ mean @ right
         state["square"] = (left.mT @ old[0]).square() @ state["square"] @ (old[1].mT @ right).square()
     rotated = state["left"].mT @ gradient @ state["right"]
-    mean, square = state["mean"].lerp_(rotated, 1 - _MOMENTUM), state["square"].lerp_(rotated.square(), 1 - _MEMORY)
+    mean, square = (
+        state["mean"].lerp_(rotated, 1 - _MOMENTUM),
+        state["square"].lerp_(rotated.square(), 1 - _MEMORY),
+    )
     scale = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
     return state["left"] @ (mean / (square.sqrt() + 1e-8)).mul_(scale) @ state["right"].mT
 

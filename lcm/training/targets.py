@@ -58,7 +58,9 @@ def graph_targets(label: Label, host_work: HostWork | None) -> GraphTargets:
 
 def waits_for_host(label: Label) -> bool:
     """Whether the label's method reads the time in which the device waits for ops."""
-    return not label.alone and (label.method == "wall" or (label.method == "events" and label.source != "own"))
+    return not label.alone and (
+        label.method == "wall" or (label.method == "events" and label.source != "own")
+    )
 
 
 def site_targets(label: Label, structure: Structure, whole: GraphTargets) -> SiteTargets:
@@ -71,7 +73,9 @@ def site_targets(label: Label, structure: Structure, whole: GraphTargets) -> Sit
         time_ms[0] = whole.device_ms
     if label.op_workspace_bytes and not label.step.compile:  # fusion renumbers the nodes
         measured = [label.op_workspace_bytes.get(node, np.nan) for node in structure.kernel_nodes.tolist()]
-        workspace = np.where(structure.sites[:, CALL] >= 0, _site_means(structure, np.array(measured)), np.nan)
+        workspace = np.where(
+            structure.sites[:, CALL] >= 0, _site_means(structure, np.array(measured)), np.nan
+        )
     return SiteTargets(time_ms, family, np.full(count, single and whole.counts_idle), workspace)
 
 
@@ -97,5 +101,7 @@ def _kernel_times(label: Label, structure: Structure) -> tuple[np.ndarray, np.nd
 
 def _site_means(structure: Structure, by_kernel: np.ndarray) -> np.ndarray:
     known = np.isfinite(by_kernel)
-    sums, counts = (np.bincount(structure.kernel_sites, each) for each in (np.where(known, by_kernel, 0), known))
+    sums, counts = (
+        np.bincount(structure.kernel_sites, each) for each in (np.where(known, by_kernel, 0), known)
+    )
     return sums / np.where(counts > 0, counts, np.nan)

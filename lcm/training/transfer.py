@@ -30,7 +30,9 @@ class Transfer:
     @staticmethod
     def measure(bundle: Bundle, examples: Examples, asked: Sequence[Consultation]) -> "Transfer":
         """`asked` holds only devices that `bundle` never saw."""
-        unwidened = {f"{level}/{expert}/{use}": 0.0 for level in _LEAST for expert in EXPERTS for use in ("op", "step")}
+        unwidened = {
+            f"{level}/{expert}/{use}": 0.0 for level in _LEAST for expert in EXPERTS for use in ("op", "step")
+        }
         scores = score(_widened(bundle, unwidened), examples, asked)
         known = {device.compute_capability for device in bundle.devices}
         names = np.array([label.device.name for label in examples.labels])
@@ -40,7 +42,9 @@ class Transfer:
             own = scores.of(names == device.name)
             rows = select(own.labels, ~examples.batch.graphs["alone"][own.labels["label"]])
             if (timed := np.isfinite(error := device_errors(rows))).sum() >= FEWEST_ERRORS:
-                needs[level, _WHOLE_STEPS, "step"][device.name] = needed_widening(error[timed], rows["spread"][timed])
+                needs[level, _WHOLE_STEPS, "step"][device.name] = needed_widening(
+                    error[timed], rows["spread"][timed]
+                )
             for index, expert in enumerate(EXPERTS):
                 sites = select(own.sites, (own.sites["expert"] == index) & np.isfinite(own.sites["error"]))
                 if len(sites["error"]) >= FEWEST_ERRORS:
@@ -63,7 +67,9 @@ class Transfer:
                 for use in ("op", "step"):
                     needs = found(level, [expert], use) or found(level, EXPERTS, use)
                     needs += found(level, [_WHOLE_STEPS], use)
-                    widths[f"{level}/{expert}/{use}"] = max(least, *needs) if needs else TRANSFER_SPREADS[level]
+                    widths[f"{level}/{expert}/{use}"] = (
+                        max(least, *needs) if needs else TRANSFER_SPREADS[level]
+                    )
         return _widened(bundle, widths)
 
     def scores(self, bundle: Bundle, examples: Examples, asked: Sequence[Consultation]) -> Scores:
@@ -71,7 +77,9 @@ class Transfer:
         by_name = defaultdict(list)
         for each in asked:
             by_name[examples.labels[each.labels[0]].device.name].append(each)
-        return Scores.join([score(self.applied_to(bundle, name), examples, own) for name, own in by_name.items()])
+        return Scores.join(
+            [score(self.applied_to(bundle, name), examples, own) for name, own in by_name.items()]
+        )
 
 
 def _widened(bundle: Bundle, widths: dict[str, float]) -> Bundle:

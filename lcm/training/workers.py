@@ -61,8 +61,20 @@ def train_members(
 
 
 def _train(batch: Batch, job: Job, folder: Path, report: Report) -> None:
-    network, ids_of = new_network(shape_of(batch, len(job.tokens), job.recipe), job.seed), id_lookup(job.tokens)
-    fit(network, batch, job.seen, ids_of, job.recipe, job.seed, _checkpoint(folder, job), partial(report, job.name))
+    network, ids_of = (
+        new_network(shape_of(batch, len(job.tokens), job.recipe), job.seed),
+        id_lookup(job.tokens),
+    )
+    fit(
+        network,
+        batch,
+        job.seen,
+        ids_of,
+        job.recipe,
+        job.seed,
+        _checkpoint(folder, job),
+        partial(report, job.name),
+    )
     whiten(network, batch, job.seen, ids_of)
     # A bundle keeps half precision, so the figures must be of weights that have been rounded to it.
     state = {name: value.half().float() for name, value in network.state_dict().items()}
@@ -109,7 +121,11 @@ def _work(job: Job, folder: Path, parent: int) -> None:
 
 def _save_batch(path: Path, batch: Batch) -> None:
     tables = enumerate((batch.ops, batch.sites, batch.graphs))
-    columns = {f"{index}/{name}": np.ascontiguousarray(each) for index, table in tables for name, each in table.items()}
+    columns = {
+        f"{index}/{name}": np.ascontiguousarray(each)
+        for index, table in tables
+        for name, each in table.items()
+    }
     with replacing(path) as draft:
         try:
             safetensors.numpy.save_file(columns, draft, {"groups": json.dumps(batch.groups)})

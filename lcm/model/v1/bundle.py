@@ -24,8 +24,8 @@ _VIEW_HOST_MS = {"cuda": 0.0025, "cpu": 0.001}
 _UNCALIBRATED = {
     **dict.fromkeys(["step", "compiled_step", "op"], {"scale": math.log(2)}),  # noqa: RUF024 (read only)
     "op_in_context": {"scale": math.log(2.5)},
-    **{"context": 0.15, "host": math.log(2), "peak": 0.1, "reserved": 0.25, "workspace": math.log(2)},
-    **{"sibling": 0.15, "stranger": 0.4, "drift": 0.025},
+    "context": 0.15, "host": math.log(2), "peak": 0.1, "reserved": 0.25, "workspace": math.log(2),
+    "sibling": 0.15, "stranger": 0.4, "drift": 0.025,
 }
 _HOST_DOUBT = "The host's time to issue the ops matters in this step, and the model has not timed your host."
 _COLUMNS = ("alone_ms", "host_ms", "workspace_bytes", "flops", "moved_bytes", "compute_bound", "launches")
@@ -38,7 +38,9 @@ class BundleV1:
         self._messages = card["shape"]["message_passing"]
         self._ids = {token: index for index, token in enumerate(card["tokens"]) if index}
         self.known_devices = [
-            DeviceSpec(**{name: tuple(each) if isinstance(each, list) else each for name, each in spec.items()})
+            DeviceSpec(
+                **{name: tuple(each) if isinstance(each, list) else each for name, each in spec.items()}
+            )
             for spec in card["devices"]
         ]
         self._weights = {
@@ -69,9 +71,14 @@ class BundleV1:
             column[structure.kernel_nodes] = rest if values is None else values[structure.kernel_sites]
             return column
 
-        nodes = {name: by_node(by_site.get(name)) for name in (*_COLUMNS, "device_ms", "op", "step", "unbacked")}
+        nodes = {
+            name: by_node(by_site.get(name)) for name in (*_COLUMNS, "device_ms", "op", "step", "unbacked")
+        }
         token = f"host/{device_key(device)}/"
-        own_spread, hosts = self._calibration["hosts"].get(token), self._weights["hosts"][:, self._ids.get(token, 0)]
+        own_spread, hosts = (
+            self._calibration["hosts"].get(token),
+            self._weights["hosts"][:, self._ids.get(token, 0)],
+        )
         # A host that the bundle itself timed needs no scaling.
         slowness = math.exp(hosts[:, 0].mean()) * (1 if own_spread else host.python_ns / SERVER.python_ns)
         gaps_ms = 0.0007 * float(bounded(self._weights["log_gap"], 1).exp().mean()) * nodes["launches"].sum()
@@ -152,5 +159,7 @@ class BundleV1:
             sizes_ms=fields["sizes_ms"],
             torch_releases={key: tuple(each) for key, each in fields["torch_releases"].items()},
             drift=spreads["drift"],
-            transfer={f"{level}/{expert}/{use}": spreads[level] for level, use in levels for expert in EXPERTS},
+            transfer={
+                f"{level}/{expert}/{use}": spreads[level] for level, use in levels for expert in EXPERTS
+            },
         )

@@ -114,11 +114,16 @@ def _term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.nd
         compute_ms *= (padded / np.sqrt(c.wave_fill[:, 0])).clip(1, 16)
         compute_ms *= np.where(plain & ((device.compute_capability or (0, 0)) > (8, 0)), 1.25, 1)
         compute_ms *= max(3 * device.processors / (device.power_w or np.inf), 1) ** 0.6
-        latency_ms, lane_ms = c.serial_reads * LATENCY_MS, lane_ms * np.where(c.is_native_depthwise > 0, 10, 1)
+        latency_ms, lane_ms = (
+            c.serial_reads * LATENCY_MS,
+            lane_ms * np.where(c.is_native_depthwise > 0, 10, 1),
+        )
     transfer_ms, launch_ms = c.transfer_bytes / TRANSFER_BYTES_PER_MS, c.launches * LAUNCH_MS
     least = [least_compute, least_memory, least_memory / 5, zero, transfer_ms + latency_ms / 2, launch_ms / 4]
     extra_ms = c.extra_ms + transfer_ms + latency_ms
-    return np.array(least).T, np.array([compute_ms, c.memory_ms * 1.2, c.memory_ms * 0.45, lane_ms, extra_ms, launch_ms]).T
+    return np.array(least).T, np.array(
+        [compute_ms, c.memory_ms * 1.2, c.memory_ms * 0.45, lane_ms, extra_ms, launch_ms]
+    ).T
 
 
 def _host_ms(work: Work, setting: Setting) -> float:

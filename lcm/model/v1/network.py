@@ -26,10 +26,15 @@ class Output(NamedTuple):
     memory_factor: np.ndarray
 
 
-def run(weights: dict[str, Tensor], op_table: Table, site_table: Table, on_cpu: bool, messages: bool) -> Output:
+def run(
+    weights: dict[str, Tensor], op_table: Table, site_table: Table, on_cpu: bool, messages: bool
+) -> Output:
     """On one graph. A site's `ops` are its own, the one before it, and the writers of its two inputs."""
     ops, sites = (
-        {name: torch.from_numpy(each.astype("f4") if each.dtype.kind == "f" else each) for name, each in table.items()}
+        {
+            name: torch.from_numpy(each.astype("f4") if each.dtype.kind == "f" else each)
+            for name, each in table.items()
+        }
         for table in (op_table, site_table)
     )
     op, repeats = sites["ops"][:, 0], sites["repeats"]
@@ -67,7 +72,9 @@ def run(weights: dict[str, Tensor], op_table: Table, site_table: Table, on_cpu: 
         context = bounded(context.chunk(2, -1)[on_cpu], 1.5)
         context[..., 0] *= on_cpu
         shares, own = ops["input_shares"][op], cached_share(ops["slack"] + reach)[:, op]
-        cached = (shares * cached_share(sites["slack"] + reach[:, op, None])).sum(-1) + (1 - shares.sum(1)) * own
+        cached = (shares * cached_share(sites["slack"] + reach[:, op, None])).sum(-1) + (
+            1 - shares.sum(1)
+        ) * own
         site_ms = time_ms(op, heads[:, op, :_TERMS] + context, cached)
     share = functional.normalize(site_ms * repeats, p=1)[:, None]
     readout = linear("readout", share @ state).chunk(2, -1)[on_cpu].tanh()[:, 0] * (repeats.sum() > 1)

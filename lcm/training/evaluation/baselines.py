@@ -5,8 +5,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 from lcm.model.batch import Batch
-from lcm.training.examples import Examples
 from lcm.model.features import LAUNCH_MS
+from lcm.training.examples import Examples
 
 ROOFLINE, SCALED, PER_OP, EAGER = "roofline", "scaled roofline", "per-op sklearn", "eager x constant"
 

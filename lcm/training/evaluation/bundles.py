@@ -24,7 +24,9 @@ def evaluate(bundle: Bundle | BundleV1, examples: Examples, manifest: Manifest) 
     parts, left_out = [], np.zeros((bundle.folds, len(labels)), bool)
     for owner in dict.fromkeys(owners.values()):
         own = np.array([owners[label.device] is owner for label in labels])
-        folds = make_holdout(examples, bundle.folds, bundle.seed, owner.family_folds, usable & own, owner.op_folds)
+        folds = make_holdout(
+            examples, bundle.folds, bundle.seed, owner.family_folds, usable & own, owner.op_folds
+        )
         new = np.array([not label.alone and label.family not in owner.family_folds for label in labels])
         if asked := consult_on(owner, examples, folds.left_out, own & (~usable | new)):
             parts.append(score(owner, examples, asked))
@@ -47,5 +49,5 @@ def _version_1_scores(bundle: BundleV1, examples: Examples) -> Scores:
         raise LcmError("A bundle of version 1 is scored on whole steps that it left out, and here are none.")
     rows = label_table(steps, select(examples.batch.graphs, np.array(chosen)))
     rows |= {"label": np.array(chosen), "fold": np.full(len(chosen), ENSEMBLE)}
-    no_sites = dict.fromkeys(["label", "workspace_bytes"], np.zeros(0, int))  # noqa: RUF024 (read only)
+    no_sites = dict.fromkeys(["label", "workspace_bytes"], np.zeros(0, int))
     return Scores(rows, no_sites, call_table(labels, timed))

@@ -37,7 +37,9 @@ _OP_CLASSES = {
 _RANDOM_SETS, _SET_SIZE = 100, 20
 
 
-def figures_of(examples: Examples, scores: Scores, manifest: Manifest, left_out: np.ndarray | None = None) -> Figures:
+def figures_of(
+    examples: Examples, scores: Scores, manifest: Manifest, left_out: np.ndarray | None = None
+) -> Figures:
     """With `left_out`, the baselines are fitted too."""
     labels, graphs, index = examples.labels, examples.batch.graphs, scores.labels["label"]
     suites = np.array([suite_of(label) for label in labels])
@@ -53,7 +55,9 @@ def figures_of(examples: Examples, scores: Scores, manifest: Manifest, left_out:
         "device": np.array([labels[each].device.short_name for each in index]),
         "measured_ms": graphs["time_ms"][index],
         "busy": (graphs["kernels_ms"] / graphs["time_ms"])[index],
-        "published": np.log([labels[each].reference_ms or np.nan for each in index] / graphs["time_ms"][index]),
+        "published": np.log(
+            [labels[each].reference_ms or np.nan for each in index] / graphs["time_ms"][index]
+        ),
     }
     baselines = _baselines(examples, rows, left_out) if left_out is not None else {}
     rows |= baselines
@@ -66,15 +70,21 @@ def figures_of(examples: Examples, scores: Scores, manifest: Manifest, left_out:
 
     figures: Figures = defaultdict(list)
     for suite in np.unique(suites[index]).tolist():
-        own, sites, calls = (select(each, suites[each["label"]] == suite) for each in (rows, scores.sites, scores.calls))
+        own, sites, calls = (
+            select(each, suites[each["label"]] == suite) for each in (rows, scores.sites, scores.calls)
+        )
         if not labels[own["label"][0]].is_sweep:
             timed = select(own, np.isfinite(own["error"]))
             for name, part in _time_parts(suite, timed):
-                parts = split(name, part) if ":" not in name or len(set(timed["device"])) == 1 else [(name, part)]
+                parts = (
+                    split(name, part) if ":" not in name or len(set(timed["device"])) == 1 else [(name, part)]
+                )
                 figures[TIME] += [_time_row(*each, [*baselines, "published"]) for each in parts]
             summed = select(own, np.isfinite(own["kernels_error"]))
             figures[KERNELS] += [_summary(name, part["kernels_error"]) for name, part in split(suite, summed)]
-            figures[MEMORY] += [_memory_row(*each) for each in split(suite, select(own, np.isfinite(own["peak_error"])))]
+            figures[MEMORY] += [
+                _memory_row(*each) for each in split(suite, select(own, np.isfinite(own["peak_error"])))
+            ]
             figures[PICKS] += _pick_rows(examples, timed) if suite == TIMM_EAGER else []
         classes = {f"{suite}, {name}": np.isin(calls["kind"], kinds) for name, kinds in _OP_CLASSES.items()}
         for name, chosen in ({suite: slice(None)} | (classes if suite.startswith("own GPU") else {})).items():
@@ -115,7 +125,14 @@ def percent_error(log_error: np.ndarray) -> np.ndarray:
 def _summary(name: str, log_error: np.ndarray) -> Row:
     error = percent_error(log_error)
     median, high = np.quantile(error, [0.5, 0.95]).tolist()
-    return {"test": name, "rows": len(error), "mean": float(error.mean()), "median": median, "p95": high, "worst": float(error.max())}
+    return {
+        "test": name,
+        "rows": len(error),
+        "mean": float(error.mean()),
+        "median": median,
+        "p95": high,
+        "worst": float(error.max()),
+    }
 
 
 def _mean(log_error: np.ndarray) -> float | None:
