@@ -31,7 +31,15 @@ def segment_bytes(size: int) -> int:
 class Pool:
     """The small or the large blocks of one stream. Segments are kept until `empty_cache`."""
 
-    __slots__ = ("_free", "_least_remainder", "_segments", "_size_from", "_start_before", "_top", "reserved_bytes")
+    __slots__ = (
+        "_free",
+        "_least_remainder",
+        "_segments",
+        "_size_from",
+        "_start_before",
+        "_top",
+        "reserved_bytes",
+    )
 
     def __init__(self, small: bool) -> None:
         self.reserved_bytes = 0

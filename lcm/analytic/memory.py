@@ -64,7 +64,7 @@ def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None 
 def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> int:
     """The smallest cap on the allocator under which the step runs, to half a percent.
 
-    It lies between the two peaks, because an allocator that is short gives its idle segments back and retries.
+    It lies between the two peaks, because an allocator that is short gives idle segments back and retries.
     """
     roomy = replay(graph, device, workspace_bytes)
     failing, working = roomy.peak_bytes, roomy.reserved_bytes

@@ -54,7 +54,7 @@ def footprint(forecast: Forecast, device: DeviceSpec, capacity_bytes: float) -> 
 
 
 def _workspace_doubt(forecast: Forecast, peak_bytes: int) -> tuple[float, float]:
-    """How far the peak falls and rises with the workspaces at their bounds. Most peaks that calibrate a GPU's
+    """How far the peak falls and rises with the workspaces at their bounds. Most peaks that calibrate the
     intervals hold almost none, where a half-precision convolution's can be a third of the peak."""
     workspace = forecast.workspace_bytes
     if workspace.max(initial=0) <= peak_bytes / 200:

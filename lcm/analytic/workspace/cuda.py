@@ -1,9 +1,9 @@
-"""The workspaces on a GPU: those that cuBLAS keeps, and those of attention and recurrent layers."""
+"""The workspaces on a GPU: those that cuBLAS keeps, and which rule gives an op's own."""
 
-from lcm.analytic.allocator import MIB, round_up
+from lcm.analytic.allocator import MIB
 from lcm.analytic.work import Work
-from lcm.analytic.workspace.copies import packed_bytes
-from lcm.analytic.workspace.cudnn import convolution_bytes
+from lcm.analytic.workspace.attention import attention_backward_bytes, attention_bytes
+from lcm.analytic.workspace.cudnn import batch_norm_bytes, convolution_bytes, recurrent_bytes
 from lcm.analytic.workspace.kernels import temporary_bytes
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, Op, Step
@@ -42,43 +42,9 @@ def scratch_bytes(op: Op, work: Work, device: DeviceSpec, step: Step) -> int:
         case "convolution":
             return convolution_bytes(op, work, device, step)
         case "attention":
-            return _attention_backward(op) if work.backward else _attention(op)
+            return attention_backward_bytes(op) if work.backward else attention_bytes(op, device)
         case "rnn":
-            return _recurrent(op)
+            return recurrent_bytes(op)
+        case "norm" if op.name.startswith("aten.cudnn_batch_norm"):
+            return batch_norm_bytes(op, work)
     return temporary_bytes(op, device)
-
-
-def _attention(op: Op) -> int:
-    """The efficient kernel sums an output that is too wide for its registers in fp32."""
-    output = op.outputs[0]
-    wide = "efficient" in op.name and output.item_bytes == 2 and output.shape[-1] > 128
-    return 4 * output.numel if wide else 0
-
-
-def _attention_backward(op: Op) -> int:
-    """The queries' gradient is summed in fp32, beside one sum a row. Only cuDNN does not pad it to tiles."""
-    query, key, value = op.inputs[1:4]
-    length_dim = -2 if "scaled_dot_product" in op.name else -3
-    length, size = query.shape[length_dim], query.shape[-1]
-    heads = query.numel // (length * size)
-    if "cudnn" in op.name:
-        values = length * (size + 1)
-    elif "efficient" in op.name:
-        tile = 128 if query.item_bytes == 2 and size > 64 else 64
-        values = round_up(length, tile) * round_up(size, 64) + length
-        if query.item_bytes == 2 and size > 128:  # So are a tile's keys and values.
-            values += 2 * 64 * round_up(size, 128)
-    else:
-        values = round_up(length, 128) * (round_up(size, 32) + 1)
-    # Grouped keys and values get one gradient a query head.
-    repeats = heads * key.shape[length_dim] * size // key.numel
-    return 4 * heads * values + (repeats * (packed_bytes(key) + packed_bytes(value)) if repeats > 1 else 0)
-
-
-def _recurrent(op: Op) -> int:
-    """Each layer and direction has scratch for cuBLAS, a copy of its weights, and the gates of every step."""
-    sequence = op.inputs[0]
-    weights = [op.inputs[weight.index] for weight in op.arg("weight")]
-    cells = op.arg("num_layers") * (1 + bool(op.arg("bidirectional")))
-    gates = sequence.numel // sequence.shape[-1] * weights[0].shape[0] * sequence.item_bytes
-    return cells * (8 * MIB + 2 * gates) + sum(map(packed_bytes, weights))

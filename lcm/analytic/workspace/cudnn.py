@@ -1,4 +1,4 @@
-"""The workspaces of cuDNN's convolutions, which follow from the engine that its heuristics pick.
+"""The workspaces of cuDNN, which follow from the engine that its heuristics pick.
 
 The rules were read from cuDNN 9 on an H100. The heuristics are closed, so each rule is the usual choice.
 """
@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from lcm.analytic.allocator import MIB
 from lcm.analytic.work import Work
+from lcm.analytic.work.access import is_channels_last
 from lcm.analytic.workspace.copies import convolution_tensors, packed_bytes
 from lcm.analytic.workspace.kernels import reduction_bytes
 from lcm.devices import DeviceSpec
 from lcm.graph import Op, Step, TensorSpec
 
 _SHALLOW = 72
-"""With no more products than this in each result, as in a stem, Hopper's engines read the image as it lies."""
+"""With no more products than this in each result, as in a stem, Hopper reads the image as it lies."""
 
 
 class _Problem(NamedTuple):
@@ -76,6 +77,24 @@ def convolution_bytes(op: Op, work: Work, device: DeviceSpec, step: Step) -> int
     return max(passes)
 
 
+def recurrent_bytes(op: Op) -> int:
+    """Each layer and direction has scratch for cuBLAS, a copy of its weights, and the gates of every step."""
+    sequence = op.inputs[0]
+    weights = [op.inputs[weight.index] for weight in op.arg("weight")]
+    cells = op.arg("num_layers") * (1 + bool(op.arg("bidirectional")))
+    gates = sequence.numel // sequence.shape[-1] * weights[0].shape[0] * sequence.item_bytes
+    return cells * (8 * MIB + 2 * gates) + sum(map(packed_bytes, weights))
+
+
+def batch_norm_bytes(op: Op, work: Work) -> int:
+    """In training, a channels-last image leaves partial sums for each position and 64 channels."""
+    image = op.inputs[0]
+    if not (image.numel and is_channels_last(image) and (work.backward or op.arg("training"))):
+        return 0
+    each = 5.33 if work.backward else 3.23 if image.item_bytes == 2 else 8.06
+    return round(each * (image.numel // image.shape[1]) * math.ceil(image.shape[1] / 64))
+
+
 def _forward(problem: _Problem) -> int:
     if problem.depthwise:
         return 0
@@ -86,7 +105,7 @@ def _forward(problem: _Problem) -> int:
         return 0 if direct else _grouped_copies(problem)
     if problem.channels_last and problem.ins <= 4 and not problem.half:  # It is rounded to TF32 first.
         return packed_bytes(problem.source)
-    return 0 if problem.shallow and (problem.ins <= 4 or not problem.half) else _copies(problem)
+    return 0 if problem.shallow and (problem.ins < 4 or not problem.half) else _copies(problem)
 
 
 def _source_gradient(problem: _Problem) -> int:
@@ -104,7 +123,7 @@ def _weight_gradient(problem: _Problem) -> int:
     if problem.depthwise and len(problem.source.shape) < 5:
         if not problem.channels_last:
             return _copies(problem) if problem.window > 9 else 0
-        return 8 * batch * sum_bytes if problem.half else 0
+        return 8 * batch * sum_bytes if problem.half and problem.window <= 49 else 0
     if problem.groups > 1:
         # A channels-last image is taken apart by groups, in fp32.
         sliced = packed_bytes(problem.source) if problem.channels_last and not problem.half else 0
@@ -114,17 +133,16 @@ def _weight_gradient(problem: _Problem) -> int:
     if problem.shallow and not problem.half:
         return 0
     # The long sum over positions is split among blocks, and each leaves a gradient in fp32.
-    return _copies(problem) + min(16 * sum_bytes, 4 * MIB)
+    blocks = min(problem.target.numel // problem.outs // 256, 16)
+    return _copies(problem) + min(blocks * sum_bytes, 4 * MIB)
 
 
 def _matmul(problem: _Problem) -> int:
     """cuBLAS multiplies image by image in place, unless the images are small and the weight is large."""
     small = math.prod(problem.source.shape[2:]) <= 256 and problem.weight.numel > 400_000
-    return (
-        packed_bytes(problem.source) + packed_bytes(problem.target)
-        if small and not problem.channels_last
-        else 0
-    )
+    if problem.channels_last or not small:
+        return 0
+    return packed_bytes(problem.source) + packed_bytes(problem.target)
 
 
 def _copies(problem: _Problem) -> int:

@@ -49,7 +49,13 @@ def temporary_bytes(op: Op, device: DeviceSpec) -> int:
         case "fft_c2r":  # cuFFT overwrites its input.
             return packed_bytes(first)
         case "embedding_dense_backward":
-            return _embedding_backward(first, op.inputs[1].numel, op.outputs[0].shape[0])
+            return _embedding_backward(op, device)
+        case "embedding_bag_backward" | "embedding_bag_dense_backward":
+            return _sorted_sums(op)
+        case "native_layer_norm_backward" | "fused_rms_norm_backward":
+            return _row_norm_backward(op, device)
+        case "native_group_norm" | "native_group_norm_backward":  # Coefficients for each image and channel.
+            return (3 if name.endswith("backward") else 2) * math.prod(first.shape[:2]) * 4
         case "index_put" | "index_put_impl" if op.arg("accumulate"):  # The flattened indices are sorted.
             return 6 * _INDEX_BYTES * max((spec.numel for spec in op.inputs[1:-1]), default=0)
         case "topk":  # Each long row has a histogram of its digits.
@@ -68,10 +74,8 @@ def reduction_bytes(spec: TensorSpec, reduced: set[int], device: DeviceSpec) -> 
     That is much only if the innermost dimension is kept, as in the gradient of a bias.
     """
     moving = [dim for dim, size in enumerate(spec.shape) if size > 1]
-    if (
-        not (reduced and moving and spec.numel)
-        or (innermost := min(moving, key=spec.strides.__getitem__)) in reduced
-    ):
+    innermost = min(moving, key=spec.strides.__getitem__, default=None)
+    if innermost is None or innermost in reduced or not (reduced and spec.numel):
         return 0
     length = math.prod(spec.shape[dim] for dim in reduced)
     outputs = spec.numel // length
@@ -88,12 +92,32 @@ def reduction_bytes(spec: TensorSpec, reduced: set[int], device: DeviceSpec) -> 
     return outputs * sharing * width * vector * max(spec.item_bytes, 4) if sharing > 1 else 0
 
 
-def _embedding_backward(gradient: TensorSpec, indices: int, rows: int) -> int:
-    """Many indices are sorted, and each run of up to ten equal ones is summed in fp32."""
+def _row_norm_backward(op: Op, device: DeviceSpec) -> int:
+    """With very many short rows, blocks leave parts of the weight's and the bias's gradients to be summed."""
+    gradient, width = op.inputs[0], math.prod(op.arg("normalized_shape", ()))
+    rows, wanted = gradient.numel // width, sum(op.arg("output_mask", ())[1:])
+    if not wanted or rows <= 2**16 or width // 32 >= device.processors // 2:
+        return 0
+    blocks = min(math.ceil(rows / 32), 2**15 // math.ceil(width / 32))
+    parts = TensorSpec.contiguous((blocks, width), gradient.dtype)
+    return wanted * packed_bytes(parts) + reduction_bytes(parts, {0}, device)
+
+
+def _embedding_backward(op: Op, device: DeviceSpec) -> int:
+    """A few indices need no sorting, and a few rows are summed in place: see EmbeddingBackwardKernel.cu."""
+    indices, (rows, width) = op.inputs[1].numel, op.outputs[0].shape
     if indices <= 3072:
         return 0
+    blocks = min(indices, rows) * math.ceil(width / 1024)
+    in_place = blocks < min(4 * device.processors, (indices // 10 + rows) / 4)
+    return 5 * _INDEX_BYTES * indices if in_place else _sorted_sums(op)
+
+
+def _sorted_sums(op: Op) -> int:
+    """The indices are sorted, and each run of up to ten equal ones is summed in fp32."""
+    indices, (rows, width) = op.inputs[1].numel, op.outputs[0].shape
     runs = indices // 10 + min(indices, rows)
-    return runs * gradient.shape[-1] * max(gradient.item_bytes, 4) + 4 * _INDEX_BYTES * indices
+    return runs * width * max(op.inputs[0].item_bytes, 4) + 4 * _INDEX_BYTES * indices
 
 
 def _sort(spec: TensorSpec, length: int) -> int:
