@@ -132,7 +132,7 @@ class PredictorOptions:
     allow_ops: AllowOpsOption = None
     host: Annotated[
         str | None,
-        Option("--host", metavar="HOST", help="What issues the ops: server, local, or `lcm doctor --json`'s file."),
+        Option("--host", metavar="HOST", help="What issues the ops: server, local or `lcm doctor`'s JSON."),
     ] = None
 
     def arguments(self) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """The host: the CPU and the software that issue a step's ops."""
 
-import math
+import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from os import PathLike
 from pathlib import Path
 
 from lcm.devices.spec import DeviceSpec
 from lcm.errors import LcmError, unknown
-from lcm.files import read_json
+from lcm.files import check_version, read_json
 
 
 @dataclass(frozen=True)
@@ -27,73 +27,96 @@ class Host:
     """False if it stands for a class of machines, which differ among themselves."""
 
 
-HostLike = str | PathLike[str] | Host
+HostLike = str | os.PathLike[str] | Host
 
 SERVER = Host("server", 47.3, 8.6, measured=False)
 """A typical rented server: the virtual machine with 16 Xeon cores that issued the runs in data/runs."""
+
+FORMAT, VERSION = "lcm-doctor", 1
 
 _LOCAL = "local"
 _SANE = {"python_ns": (1, 10_000), "launch_us": (0.1, 1_000)}
 _PYTHON_TURNS, _LAUNCHES, _PROBE_S = 5000, 100, 0.3
 _MAX_BYTES = 2**20
+_REMEDY = "On that machine, run `lcm doctor --json > host.json`."
 
 
-def resolve_host(host: HostLike | None, device: DeviceSpec) -> Host:
-    """Without `host`, a local GPU has this machine for its host, and any other GPU a typical server."""
-    if isinstance(host, Host):
-        return host
+def resolve_host(host: HostLike | None, device: DeviceSpec, *, may_launch: bool = False) -> Host:
+    """Without `host`, a local GPU has this machine for its host, and any other GPU a typical server.
+
+    Timing launches makes a context on the GPU. So that takes `may_launch`, or asking for "local" by name.
+    """
     if host is None:
-        return local_host(device) if device.local and device.kind != "cpu" else SERVER
-    if not isinstance(host, str | PathLike):
+        if not device.local or device.kind == "cpu":
+            return SERVER
+        return local_host(device if may_launch else None)
+    if isinstance(host, Host):
+        return _checked(host, f"the host {host.name!r}")
+    if not isinstance(host, str | os.PathLike):
         raise LcmError(f"host must be a name or the file that `lcm doctor --json` wrote, not {host!r:.60}.")
-    name, path = str(host).strip().lower(), Path(host).expanduser()
-    if name in (SERVER.name, "default"):
+    name = host.strip().lower() if isinstance(host, str) else None
+    if name == SERVER.name:
         return SERVER
     if name == _LOCAL:
         return local_host(device)
-    if path.suffix or path.exists():
+    path = Path(os.path.expanduser(host))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if name is None or path.suffix or (path.exists() and not path.is_dir()):
         return read_host_file(path)
     raise unknown("host", str(host), [SERVER.name, _LOCAL], "The output of `lcm doctor --json` works too.")
 
 
 def read_host_file(path: Path) -> Host:
+    """What `lcm doctor --json` printed. Only its "host" is needed."""
     document = read_json(path, "host file", _MAX_BYTES)
-    fields = document.get("host") if isinstance(document, dict) else None
-    if not isinstance(fields, dict) or fields.get("python_ns") is None:
-        raise LcmError(f"{path} describes no host. On that machine, run `lcm doctor --json > host.json`.")
-    numbers = {name: fields[name] for name in _SANE if fields.get(name) is not None}
-    for name, value in numbers.items():
-        least, most = _SANE[name]
-        if type(value) not in (int, float) or not least <= value <= most:
-            raise LcmError(f"In {path}, {name} must be a number from {least} to {most}, not {value!r:.40}.")
-    return Host(path.stem, **numbers)
+    probes = document.get("host") if isinstance(document, dict) else None
+    if isinstance(document, dict) and document.get("format") == FORMAT:
+        check_version(document.get("version"), VERSION, "host file", path)
+    if not isinstance(probes, dict) or probes.get("python_ns") is None:
+        raise LcmError(f"{path} describes no host. {_REMEDY}")
+    if "launch_us" not in probes and (others := sorted(probes.keys() - _SANE.keys())):
+        raise LcmError(f"In {path}, the host has {others[0]!r:.40} but no launch_us. {_REMEDY}")
+    return _checked(Host(path.stem, probes["python_ns"], probes.get("launch_us")), str(path))
 
 
-def local_host(device: DeviceSpec) -> Host:
+def local_host(device: DeviceSpec | None = None) -> Host:
     """This machine, probed once in a process. Launches are timed only if `device` is one of its GPUs."""
-    return _probed(device.local if device.local and device.local.startswith("cuda") else None)
+    gpu = device.local if device and device.local and device.local.startswith("cuda:") else None
+    return Host(_LOCAL, _python_ns(), _launch_us(gpu) if gpu else None)
+
+
+def _checked(host: Host, where: str) -> Host:
+    for name, (least, most) in _SANE.items():
+        if (value := getattr(host, name)) is None and name == "launch_us":
+            continue
+        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+            raise LcmError(f"In {where}, {name} must be a number from {least} to {most}, not {value!r:.40}.")
+    return host
 
 
 @cache
-def _probed(gpu: str | None) -> Host:
-    python_ns = _median_s(lambda: sum(abs(i) for i in range(_PYTHON_TURNS))) / _PYTHON_TURNS * 1e9
-    return Host(_LOCAL, round(python_ns, 2), round(_launch_us(gpu), 3) if gpu else None)
+def _python_ns() -> float:
+    return round(_median_s(lambda: sum(abs(i) for i in range(_PYTHON_TURNS))) / _PYTHON_TURNS * 1e9, 2)
 
 
-def _launch_us(gpu: str) -> float:
+@cache
+def _launch_us(gpu: str) -> float | None:
     import torch
 
-    with torch.inference_mode(False):
+    # A GPU that is full, or is another process's alone, must not stop a prediction.
+    with suppress(RuntimeError), torch.inference_mode(False):
         tiny = torch.zeros(8, device=gpu)
         seconds = _median_s(
             lambda: [tiny.add_(1) for _ in range(_LAUNCHES)], lambda: torch.cuda.synchronize(gpu)
         )
-    return seconds / _LAUNCHES * 1e6
+        return round(seconds / _LAUNCHES * 1e6, 3)
+    return None
 
 
 def _median_s(work: Callable[[], object], settle: Callable[[], object] = tuple) -> float:
+    """Settling counts towards the probe's length: on a busy GPU it takes far longer than the work."""
     times: list[float] = []
-    while len(times) < 5 or math.fsum(times) < _PROBE_S:
+    end = time.perf_counter() + _PROBE_S
+    while len(times) < 5 or time.perf_counter() < end:
         settle()
         start = time.perf_counter()
         work()

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
-
 from lcm.cost.units import duration, percent, size
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
@@ -177,10 +175,6 @@ class _Checkup:
         ]
         nodes = tuple(Node(self.product, (at, 0), (at + 1,)) for at in range(3))
         return Graph(nodes, tuple(storages), ((3, self.product.outputs[0]),), name="three matmuls")
-
-
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _product(rows: int, side: int) -> Op:

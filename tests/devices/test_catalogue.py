@@ -55,6 +55,15 @@ def test_a_spec_file_of_version_1():
     assert (spec.memory_bytes, spec.fp16_tflops, spec.fp8_tflops) == (24_000 * 2**20, 111.1, None)
 
 
+def test_inline_ecc_is_off_unless_a_file_or_the_catalogue_says_so(tmp_path):
+    (tmp_path / "gpu.toml").write_text(SAMPLE.read_text() + "inline_ecc = true\n")
+    assert (resolve_device(SAMPLE).inline_ecc, resolve_device(tmp_path / "gpu.toml").inline_ecc) == (
+        False,
+        True,
+    )
+    assert [resolve_device(name).inline_ecc for name in ("l4", "h100", "rtx4090")] == [True, False, False]
+
+
 def test_a_spec_file_as_windows_saves_it(tmp_path):
     path = tmp_path / "ma carte é" / "device-v1.TOML"
     path.parent.mkdir()
@@ -84,6 +93,7 @@ def test_a_pasted_name_is_the_drivers(tmp_path):
         ("= 24000", "= 24", "memory_mib.*unit"),
         ('"8.6"', '"sm_86"', 'must look like "8.9"'),
         ('"8.6"', "86", 'must look like "8.9"'),
+        ("cache_mib = 6", 'cache_mib = 6\ninline_ecc = "no"', "inline_ecc must be true or false"),
         ("version = 1", "version = 2", "Upgrade lcm"),
         ("= 768", "768", "not TOML"),
     ],
