@@ -8,6 +8,7 @@ import numpy as np
 
 from lcm.analytic import timeline
 from lcm.analytic.collectives import Network, cost_of
+from lcm.analytic.queues import step_ms
 from lcm.cost import Cost, Estimate
 from lcm.cost.estimate import Source, joint_source
 from lcm.cost.text import notes, table
@@ -263,7 +264,8 @@ def _times(graph: Graph, costs: Costs) -> list[Estimate | None]:
     if isinstance(costs, Cost):
         if [op.name for op in costs.ops] != [node.name for node in nodes]:
             raise LcmError("That Cost is of another graph. Predict or measure this one.")
-        times = [None if op.kind == "collective" else op.time_ms for op in costs.ops]
+        stretch = _stretch(costs)
+        times = [None if op.kind == "collective" else op.time_ms and op.time_ms * stretch for op in costs.ops]
     elif isinstance(costs, Mapping):
         keys = ((index, node.module, node.name) for index, node in enumerate(nodes))
         times = [next((costs[key] for key in names if key in costs), None) for names in keys]
@@ -281,6 +283,18 @@ def _times(graph: Graph, costs: Costs) -> list[Estimate | None]:
     return [
         t if t is None or isinstance(t, Estimate) else Estimate.exact(float(t), "analytic") for t in times
     ]
+
+
+def _stretch(cost: Cost) -> float:
+    """By how much a predicted step outlasts its two queues, through the gaps between kernels and a clock
+    that sinks under load. In a measured step the rest may as well be the program's Python."""
+    if not cost.time_ms or cost.time_ms.source == "measured":
+        return 1.0
+    host_ms = np.array([float(op.host_time_ms or 0) for op in cost.ops])
+    device_ms = np.array([float(op.time_ms or 0) for op in cost.ops])
+    one_queue = cost.device is not None and cost.device.kind == "cpu"
+    queues_ms = step_ms(host_ms, device_ms, [at for at, op in enumerate(cost.ops) if op.sync or one_queue])
+    return max(cost.time_ms.value / queues_ms, 1.0) if queues_ms else 1.0
 
 
 def _places(graph: Graph, placement: Placement | None) -> list[tuple[int, ...]]:

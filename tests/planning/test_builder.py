@@ -24,7 +24,7 @@ def test_a_sharded_op_costs_what_its_local_piece_costs(h100):
     local = Graph.from_op(
         "aten.mm", torch.empty(1024, 1024, device="meta"), torch.empty(1024, 2048, device="meta")
     )
-    assert h100.predict(builder.build()).time_ms == h100.predict(local).time_ms
+    assert h100.predict(builder.build()).device_time_ms == h100.predict(local).device_time_ms
 
 
 def test_a_graph_with_collectives_is_predicted_and_keeps_its_placement_in_a_file(h100, tmp_path):
