@@ -174,7 +174,8 @@ def test_all_reads_each_source_in_a_folder(run, tmp_path):
         },
     )
     assert result.code == 0, result.err
-    matmul, small, addmm, peak = load_labels(tmp_path)
+    matmul, quantised, small, addmm, peak = load_labels(tmp_path)
+    assert names(quantised) == ["lcm.quantized_linear"]
     assert [spec.shape for spec in matmul.graph().nodes[0].op.inputs] == [(2, 5), (5, 3)]
     assert (matmul.method, matmul.software, matmul.alone) == ("graph-replay", "vllm 1", True)
     assert [spec.shape for spec in addmm.graph().nodes[0].op.inputs] == [(7,), (6, 5), (5, 7)]
@@ -309,7 +310,8 @@ def test_the_public_runs(public_data):
 
 
 def test_no_measured_matmul_beats_its_datasheet(public_data):
-    for path in aiconfigurator.find_tables(public_data / "aiconfigurator").values():
+    tables = aiconfigurator.find_tables(public_data / "aiconfigurator")
+    for path in (path for name, path in tables.items() if name.startswith("gemm")):
         rows = pq.read_table(path, filters=[("gemm_dtype", "=", "bfloat16")])
         m, n, k, time_ms = (rows[column].to_numpy() for column in ("m", "n", "k", "latency"))
         best_tflops = (2.0 * m * n * k / time_ms).max() / 1e9

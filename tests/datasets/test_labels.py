@@ -9,11 +9,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from lcm.analytic.work import engines
 from lcm.datasets.cache import load_labels, save_table
 from lcm.datasets.families import timm_family, torchvision_family
 from lcm.datasets.label import Label
 from lcm.datasets.public import ops
-from lcm.datasets.splits import family_folds, matmul_folds
+from lcm.datasets.splits import family_folds, grid_folds
 from lcm.devices import resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Step, Target
@@ -65,10 +66,20 @@ def test_a_folder_of_version_1():
 def test_sampling_is_seeded_and_spares_whole_models(tmp_path):
     save_table(tmp_path, "made-up", "ops", [matmul(m, name=str(m)) for m in range(1, 50)])
     save_table(tmp_path, "made-up", "models", [model()] * 9)
-    first, again, other = (load_labels(tmp_path, ops_per_table=5, seed=seed) for seed in (0, 0, 1))
+    first, again, other = (
+        load_labels(tmp_path, ops_per_table=lambda table: 5, seed=seed) for seed in (0, 0, 1)
+    )
     assert first == again != other
     assert [sum(label.alone is alone for label in first) for alone in (True, False)] == [5, 9]
     assert len(load_labels(tmp_path, wanted=lambda source, table: table == "models")) == 9
+
+
+def test_each_table_has_its_own_size_of_sample(tmp_path):
+    sizes = {"few": 2, "many": 7, "all": 99}
+    for table in sizes:
+        save_table(tmp_path, "made-up", table, [matmul(m) for m in range(1, 11)])
+    tables = [label.table for label in load_labels(tmp_path, ops_per_table=sizes.get)]
+    assert [tables.count(table) for table in sizes] == [2, 7, 10]
 
 
 def test_missing_damaged_and_newer_labels(tmp_path):
@@ -101,12 +112,31 @@ def test_family_folds_spread_each_source_and_ignore_order():
 
 def test_a_held_out_size_is_seen_neither_as_n_nor_as_k():
     grid = list(product(range(1, 11), repeat=2))
-    masks = matmul_folds([matmul(k=k, n=n) for k, n in grid])
+    masks = grid_folds([matmul(k=k, n=n) for k, n in grid])
     assert set(masks.sum(axis=0)) == {1, 2}
     for mask in masks:
         seen = {size for sides, held_out in zip(grid, mask, strict=True) if not held_out for size in sides}
         assert len(seen) == 8
         assert all(set(sides) - seen for sides, held_out in zip(grid, mask, strict=True) if held_out)
+
+
+@pytest.mark.parametrize(
+    "op_of",
+    [
+        lambda size, other: engines.paged_attention(other, 1, size, 2, 2, 8, fp8=False, window=other),
+        lambda size, other: engines.experts(other, size, 8 * other, 4, 2.0, "fp8", 0.0),
+        lambda size, other: engines.quantized_linear(other, size, size, "nvfp4"),
+    ],
+    ids=["context", "hidden size", "unpacked size"],
+)
+def test_an_engines_ops_of_one_size_are_held_out_together_and_once(op_of):
+    labels = [
+        matmul(program=graph_of(op_of(32 * size, other))) for size in range(1, 6) for other in (1, 2, 3)
+    ]
+    held_out = sorted(mask.nonzero()[0].tolist() for mask in grid_folds(labels))
+    assert held_out == [[first, first + 1, first + 2] for first in range(0, 15, 3)]
+    with pytest.raises(LcmError, match="at least 5 sizes in a table, and there are 4"):
+        grid_folds(labels[:12])
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from lcm.datasets.families import family_of
 from lcm.datasets.manifest import SHIPPED, load_manifest
 from lcm.datasets.public.sources import IMPORTERS, find_tables
 from lcm.errors import LcmError
+from lcm.profiling.parquet import read_records
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -23,6 +25,10 @@ def test_the_manifest_in_data_is_the_shipped_one():
         ("neusight", "ops-bmm-t4-p2.1.0", "train"),
         ("timm", "infer-amp-nchw-pt291-cu128-4090-dynamo", "train"),
         ("timm", "infer-amp-nchw-pt113-cu117-rtx3090", None),
+        ("aiconfigurator", "moe-a100_sxm-vllm-0.14.0", "train"),
+        ("aiconfigurator", "generation-a100_sxm-vllm-0.14.0", "train"),
+        ("aiconfigurator", "gemm-a100_sxm-vllm-0.14.0", None),
+        ("aiconfigurator", "quantized-b200_sxm-vllm-0.24.0", "train"),
         ("tracelens", "h100-anything", "train"),
         ("hta", "anything", "test"),
         ("own", "cpu", "train"),
@@ -38,7 +44,12 @@ def test_a_manifest_of_version_1():
     manifest = load_manifest(FORMATS / "manifest-v1.toml")
     assert manifest.sources["example"].files == ("a/1.csv", "a/2.csv", "b/1.csv", "b/2.csv")
     assert [manifest.use("example", table) for table in ("a-1", "a-2", "b-1")] == ["train", "test", None]
-    assert (manifest.folds, manifest.seed) == (3, 7)
+    assert (manifest.folds, manifest.seed, manifest.test_families) == (3, 7, ())
+
+
+def test_each_test_family_is_one_of_the_recorded_runs():
+    runs = read_records(Path(__file__).parents[2] / "data" / "runs" / "h100.parquet")
+    assert set() < set(load_manifest().test_families) < {family_of(run.family) for run in runs}
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def matmul(op: Op, work: Work) -> None:
 def _share_out(first: TensorSpec, second: TensorSpec, output: TensorSpec, work: Work) -> None:
     """The groups of a grouped matmul share the rows, the columns or the depth of its 2-D operands."""
     work.detail = "grouped"
-    work.groups = next(spec.shape[0] for spec in (first, second, output) if len(spec.shape) == 3)
+    work.groups = max(spec.shape[0] for spec in (first, second, output) if len(spec.shape) == 3)
     if len(first.shape) == 3 and len(second.shape) == 2:
         work.matrix_flops /= work.batch
     elif len(first.shape) == 2 and len(second.shape) == 3:  # an expert without rows is not read

@@ -48,15 +48,26 @@ def paged_attention(
     return Op(PAGED_ATTENTION, args, (query, cache, cache), (query,))
 
 
-def experts(tokens: int, hidden: int, width: int, held: int, routed: float, format: str, skew: float) -> Op:
-    """One GPU's `held` gated MLPs, of which each token visits `routed` on average.
+def experts(
+    tokens: int,
+    hidden: int,
+    width: int,
+    held: int,
+    routed: float,
+    format: str,
+    skew: float,
+    *,
+    gated: bool = True,
+) -> Op:
+    """One GPU's `held` MLPs, of which each token visits `routed` on average.
 
-    `skew` is the exponent of the power law that their loads follow, and 0 for even loads.
+    `skew` is the exponent of the power law that their loads follow, and 0 for even loads. A `gated` MLP has
+    three matrices, and any other has two.
     """
     states = _dense((tokens, hidden), "bfloat16")
-    weights = (_packed(format, held, 2 * width, hidden), _packed(format, held, hidden, width))
+    weights = (_packed(format, held, (1 + gated) * width, hidden), _packed(format, held, hidden, width))
     tensors = (("input", Input(0)), ("up", Input(1)), ("down", Input(2)))
-    args = (*tensors, ("routed", routed), ("format", format), ("skew", skew))
+    args = (*tensors, ("routed", routed), ("format", format), ("skew", skew), ("gated", gated))
     return Op(EXPERTS, args, (states, *weights), (states,))
 
 
@@ -102,10 +113,12 @@ def _experts(op: Op, work: Work) -> None:
     active = distinct_experts(work.groups, visits)
     work.variant, work.skew = "matmul.experts", op.arg("skew")
     work.batch, work.m, work.rows = round(active), max(round(visits / active), 1), tokens
-    work.matrix_flops, work.lane_ops = 3.0 * visits * work.n * work.k, 8.0 * visits * (work.n + work.k)
+    width = work.n / 2 if op.arg("gated", True) else work.n
+    work.matrix_flops = 2.0 * visits * (work.n + width) * work.k
+    work.lane_ops = 8.0 * visits * (work.n + work.k)
     weight_bytes = (up.touched_bytes + down.touched_bytes) * active / work.groups
     work.read_bytes = states.touched_bytes + int(weight_bytes)
-    work.extra_bytes, work.launches = visits * (6.0 * work.n + 4.0 * work.k), 6
+    work.extra_bytes, work.launches = 4.0 * visits * (work.n + width + work.k), 6
     _set_format(op, work)
 
 

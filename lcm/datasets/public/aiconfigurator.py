@@ -22,6 +22,11 @@ _FORMATS = {
 }
 _EAGER_FLOOR_MS = 0.4
 """The fp8_block matmuls were timed eagerly. Under this, the time may be the host's."""
+_UNGATED = {(22, 5120), (22, 2688), (6, 1856)}
+"""The top-k and width of Nemotron 3's experts, which have no gate. No column says so, but with a gate these
+rows would beat the memory's bandwidth by a quarter."""
+_GATES_ALL = "0.14.0"
+"""The tables of this vLLM are as slow for those experts as for gated ones."""
 
 
 def _linear(row: Row) -> Op | None:
@@ -50,7 +55,8 @@ def _experts(row: Row) -> Op | None:
     _, law, exponent = row["distribution"].partition("power_law_")
     held, routed, skew = count // expert_split, top_k / expert_split, float(exponent) if law else 0.0
     format = _FORMATS[row["moe_dtype"]]
-    return engines.experts(tokens, hidden, width // width_split, held, routed, format, skew)
+    gated = (top_k, width) not in _UNGATED or row["version"] == _GATES_ALL
+    return engines.experts(tokens, hidden, width // width_split, held, routed, format, skew, gated=gated)
 
 
 class _Kind(NamedTuple):
