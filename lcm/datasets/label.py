@@ -44,6 +44,7 @@ class Label:
     software: str = ""
     """What else the source says of its versions, such as "cu128" or "vllm 0.24.0"."""
     kernels: tuple[Kernel, ...] = ()
+    """Like `host`, they come from a store. The folder of imported labels keeps neither."""
     host: Host | None = None
     """The machine that issued the ops, if it was probed and they came from the program's own Python."""
 

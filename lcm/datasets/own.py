@@ -107,6 +107,7 @@ def _records(trace: "Trace", device: DeviceSpec, family: str | None) -> list[tup
             op_times_ms=timed.op_times_ms,
             op_host_times_ms=timed.op_host_times_ms,
             op_workspace_bytes=timed.op_workspace_bytes or (),
+            kernels=timed.kernels,
             notes=(f"They hold {percent(timed.share)} of its time on the device.",),
         )
         versions = {"torch": version} if version else {}
@@ -128,6 +129,8 @@ def _label(record: Record, measurement: Measurement, source: str) -> Label:
     else:
         graph, family = replace(program, step=record.step), record.family or record.name
     python_ns = measurement.host_python_ns if measurement.live else None
+    # A replay has the kernels of its program, unless that was compiled, but never its host times.
+    replayed = measurement.replayed_ops
     return Label(
         source=source,
         table=f"{device_key(device)}/{record.kind}/{record.method}",
@@ -143,10 +146,10 @@ def _label(record: Record, measurement: Measurement, source: str) -> Label:
         peak_memory_bytes=measurement.peak_memory_bytes,
         reserved_memory_bytes=measurement.reserved_memory_bytes,
         op_times_ms=_by_node(measurement.op_times_ms),
-        op_host_times_ms=_by_node(measurement.op_host_times_ms),
+        op_host_times_ms={} if replayed else _by_node(measurement.op_host_times_ms),
         op_workspace_bytes=workspaces,
         alone=record.kind == "op",
-        kernels=measurement.kernels,
+        kernels=() if replayed and record.step.compile else measurement.kernels,
         host=Host("recorded", python_ns, measurement.host_launch_us) if python_ns else None,
     )
 

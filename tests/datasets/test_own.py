@@ -5,10 +5,10 @@ import torch
 
 import lcm
 from lcm.datasets.own import import_trace, labels_from_store, labels_from_trace
-from lcm.devices import resolve_device
+from lcm.devices import Host, resolve_device
 from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free
-from lcm.profiling.record import CONTENDED, Failure, Measurement, Record
+from lcm.profiling.record import CONTENDED, Failure, Kernel, Measurement, Record
 from lcm.profiling.store import Store
 
 
@@ -91,6 +91,35 @@ def test_shapes_that_are_absent_or_wrong_give_no_label(tmp_path, dims):
     path = gpu_trace(tmp_path / "t.json", **{"Input Dims": dims})
     assert "  Nothing was stored." in import_trace(path, tmp_path / "store.db")
     assert len(Store(tmp_path / "store.db")) == 0
+
+
+def test_a_stored_trace_keeps_its_kernels(tmp_path):
+    import_trace(gpu_trace(tmp_path / "t.json"), tmp_path / "store.db")
+    (label,) = labels_from_store(tmp_path / "store.db")
+    assert label.kernels == (Kernel(0, "gemm", 0.005, 0.005),)
+
+
+@pytest.mark.parametrize(
+    ("live", "replayed_ops", "compile", "kept"),
+    [
+        (True, False, False, {"host", "kernels", "op_host_times_ms"}),
+        (True, False, True, {"host", "kernels", "op_host_times_ms"}),
+        (True, True, False, {"host", "kernels"}),
+        (True, True, True, {"host"}),
+        (False, False, False, {"kernels", "op_host_times_ms"}),
+    ],
+)
+def test_a_label_holds_only_what_is_true_of_the_program_that_was_timed(
+    tmp_path, live, replayed_ops, compile, kept
+):
+    details = {"kernels": (Kernel(0, "relu", 0.5, 0.5),), "op_host_times_ms": (0.25,)}
+    probes = {"host_python_ns": 30.0, "host_launch_us": 4.0}
+    step = Measurement((1.0,), live=live, replayed_ops=replayed_ops, **details, **probes)
+    graph, store = Graph.from_op("aten.relu", torch.empty(4)), Store(tmp_path / "store.db")
+    store.put(Record.of(graph, resolve_device("t4"), {}, Step(compile=compile), "wall", step))
+    (label,) = labels_from_store(store.path)
+    assert {name for name in ("host", *details) if getattr(label, name)} == kept
+    assert label.host in (None, Host("recorded", 30.0, 4.0))
 
 
 def test_a_gpu_outside_the_catalogue_is_stored_only_under_a_given_name(tmp_path):
