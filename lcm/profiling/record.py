@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from lcm.cost import Estimate
 from lcm.devices import DeviceSpec
+from lcm.devices.catalogue import find
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Op, Step
 from lcm.graph.format import dumps, from_document, op_from_document
@@ -304,7 +305,10 @@ def spec_to_json(device: DeviceSpec) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from_json(text: str) -> DeviceSpec:
-    return DeviceSpec(**_tuples(json.loads(text)))
+    values = _known(DeviceSpec, _tuples(json.loads(text)))
+    if "inline_ecc" not in values and (listed := find(str(values.get("name")))):  # Version 1 lacked it.
+        values["inline_ecc"] = listed.inline_ecc
+    return DeviceSpec(**values)
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,6 @@
 """What the CUDA backend must show on an idle GPU, and the parts of it that need none.
 
-On a GPU, run the first test first: pytest tests/profiling/test_cuda.py -k plain_timing_loop
+`pytest -m cuda` starts with the first test, which holds the fallback against a plain timing loop.
 """
 
 import statistics
@@ -43,9 +43,10 @@ def time_ms(op, **sampling):
 
 
 def plain_loop_ms(model, x, train):
+    synchronize = torch.cuda.synchronize if x.is_cuda else tuple
     times_ms = []
     for _ in range(40):
-        torch.cuda.synchronize()
+        synchronize()
         start = time.perf_counter()
         with torch.set_grad_enabled(train):
             output = model(x)
@@ -53,9 +54,25 @@ def plain_loop_ms(model, x, train):
             output.mean().backward()
             model.zero_grad()
         del output
-        torch.cuda.synchronize()
+        synchronize()
         times_ms.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times_ms[10:])
+
+
+def fallback_and_loop_ms(device, store, x, train):
+    """Checks all but the times: the answer is measured, of the program itself, and is kept."""
+    width, where = x.shape[-1], {"device": x.device, "dtype": x.dtype}
+    layers = [nn.TransformerEncoderLayer(width, 16, 4 * width, batch_first=True, **where) for _ in range(4)]
+    model = nn.Sequential(*layers).train(train)
+    options = {"device": device, "store": store, "fallback": "always", "budget_s": 300}
+    options |= {"train": True, "loss": torch.mean} if train else {}
+
+    cost = lcm.predict(model, (x,), **options)
+    assert cost.time_ms.source == "measured", cost.reasons
+    (step,) = Store(store).records(kind="graph")
+    assert step.measurement.live and step.measurement.kernels and step.measurement.host_launch_us
+    assert lcm.predict(model, (x,), **options).time_ms == cost.time_ms
+    return cost.time_ms.value, plain_loop_ms(model, x, train)
 
 
 @pytest.mark.cuda
@@ -65,18 +82,14 @@ def plain_loop_ms(model, x, train):
     ids=["device-bound inference", "device-bound training", "host-bound"],
 )
 def test_the_fallback_agrees_with_a_plain_timing_loop(tmp_path, batch, length, train, tolerance):
-    where = {"device": "cuda", "dtype": torch.float16}
-    layers = [nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, **where) for _ in range(4)]
-    model, x = nn.Sequential(*layers).train(train), torch.randn(batch, length, 1024, **where)
-    options = {"device": "cuda", "store": tmp_path / "store.db", "fallback": "always", "budget_s": 120}
-    options |= {"train": True, "loss": torch.mean} if train else {}
+    x = torch.randn(batch, length, 1024, device="cuda", dtype=torch.float16)
+    answer_ms, loop_ms = fallback_and_loop_ms("cuda", tmp_path / "store.db", x, train)
+    assert answer_ms == pytest.approx(loop_ms, rel=tolerance)
 
-    cost = lcm.predict(model, (x,), **options)
-    assert cost.time_ms.source == "measured", cost.reasons
-    assert cost.time_ms.value == pytest.approx(plain_loop_ms(model, x, train), rel=tolerance)
-    (step,) = Store(options["store"]).records(kind="graph")
-    assert step.measurement.live and step.measurement.kernels and step.measurement.host_launch_us
-    assert lcm.predict(model, (x,), **options).time_ms == cost.time_ms
+
+@pytest.mark.parametrize("train", [False, True])
+def test_the_fallback_goes_from_end_to_end_on_a_pretended_gpu(tmp_path, train):
+    assert min(fallback_and_loop_ms("profiled", tmp_path / "store.db", torch.randn(1, 4, 32), train)) > 0
 
 
 @pytest.mark.cuda

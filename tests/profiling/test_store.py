@@ -22,7 +22,17 @@ from lcm.graph import Step
 from lcm.graph.graph import graph_of
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.parquet import export, read_records
-from lcm.profiling.record import NO_OP, Failure, Kernel, Measurement, Record, outcome_from_json, subject_of
+from lcm.profiling.record import (
+    NO_OP,
+    Failure,
+    Kernel,
+    Measurement,
+    Record,
+    outcome_from_json,
+    spec_from_json,
+    spec_to_json,
+    subject_of,
+)
 from lcm.profiling.store import FAILURES_EXPIRE_S, VERSION, Store, UnwritableStore
 from tests.profiling.records import VERSIONS, matmul, record
 
@@ -285,6 +295,15 @@ def test_the_second_format_has_kernels_and_host_probes(name):
     assert step.kernels == (Kernel(0, "made-up gemm", 0.5, 0.5), Kernel(NO_OP, "made-up copy", 0.5, 0.25))
     assert (step.host_python_ns, step.host_launch_us) == (50.0, 8.0)
     assert (step.least_memory_bytes, step.context_bytes) == (2**21, 2**29)
+
+
+def test_an_old_spec_learns_of_its_cards_ecc_and_a_later_ones_new_fields_are_passed_over():
+    l4 = resolve_device("l4")
+    fields = json.loads(spec_to_json(l4))
+    assert spec_from_json(json.dumps(fields | {"later": 1})) == l4
+    assert not spec_from_json(json.dumps(fields | {"inline_ecc": False})).inline_ecc
+    del fields["inline_ecc"]
+    assert spec_from_json(json.dumps(fields)) == l4
 
 
 def test_the_ops_of_an_old_live_step_are_known_to_be_replayed():
