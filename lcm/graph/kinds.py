@@ -90,7 +90,7 @@ _NAMES: dict[Kind, str] = {
     "index": """embedding embedding_dense embedding_bag embedding_bag_forward_only embedding_bag_dense index
         unsafe_index index_select gather take index_put index_put_impl index_add index_copy index_fill scatter
         scatter_add scatter_reduce masked_scatter masked_select nonzero nll_loss nll_loss_forward nll_loss2d
-        nll_loss2d_forward repeat_interleave bincount histc searchsorted bucketize""",
+        nll_loss2d_forward repeat_interleave bincount histc searchsorted bucketize isin""",
     "sort": "sort topk kthvalue median unique2 unique_dim unique_consecutive randperm multinomial",
     "optimizer": "fused_adam fused_adamw fused_sgd fused_adagrad amp_foreach_non_finite_check_and_unscale",
     "sync": "local_scalar_dense",

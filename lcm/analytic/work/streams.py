@@ -19,7 +19,7 @@ _TRANSCENDENTAL = frozenset(
     """acos asin atan atan2 celu cos cosh digamma elu erf erfc erfinv exp expm1 gelu lgamma log log1p log2
     log_sigmoid_forward logit mish native_dropout pow sigmoid silu sin sinh softplus tan tanh""".split()  # noqa: SIM905
 )
-_GATHERS = ("embedding", "index", "unsafe_index", "index_select", "gather", "take", "searchsorted")
+_GATHERS = ("embedding", "index", "unsafe_index", "index_select", "gather", "take", "searchsorted", "isin")
 _TENSORS_A_LAUNCH = 48  # multi_tensor_apply takes 30 to 110, by the number of lists
 
 
