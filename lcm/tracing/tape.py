@@ -35,7 +35,7 @@ class Entry:
     python: Span
     """The Python calls that led up to it."""
     may_reuse_input: bool = False
-    """On plain tensors autograd would do this in place, if nothing else holds the first input."""
+    """On plain tensors torch would do this in place, if nothing else holds the first input."""
 
 
 @dataclass(eq=False)

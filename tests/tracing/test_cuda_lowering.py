@@ -1,6 +1,7 @@
 """What a trace for a GPU has that the CPU would not dispatch."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -263,3 +264,57 @@ def test_optimizers_update_all_parameters_at_once(optimizer, kernel, states):
     assert sum(s.size_bytes for s in state) == states * sum(p.nbytes for p in model.parameters())
     assert all(s.allocated_at is None and s.freed_after is None for s in state)
     assert not any(node.sync for node in graph.nodes)
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "kernel"),
+    [
+        ("2.11.0", {"size": 160}, "cudnn"),
+        ("2.14.0", {"size": 160}, "flash"),
+        ("2.11.0", {"dropout_p": 0.1}, "cudnn"),
+        ("2.14.0", {"dropout_p": 0.1}, "flash"),
+    ],
+)
+def test_a_saved_graph_gets_the_attention_of_the_torch_that_traced_it(version, options, kernel):
+    graph = attention("a100", train=True, **options)
+    graph = replace(graph, target=replace(graph.target, torch_version=version))
+    assert f"_scaled_dot_product_{kernel}_attention" in names(lcm.capture(graph, device="h100"))
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_unfused_attention_adds_its_mask_in_place(train):
+    """As T5 does on an H100, whose bias has the heads innermost."""
+    mask = meta(2, 16, 16, 4, dtype=torch.float16).permute(0, 3, 1, 2)
+    graph = attention("h100", train=train, attn_mask=mask)
+    (masking,) = (node for node in graph.nodes if node.phase == "forward" and "aten.add" in node.name)
+    assert (masking.name, masking.outputs) == ("aten.add_", masking.inputs[:1])
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_autocast_copies_a_recurrent_layers_weights_into_one_float16_buffer(dtype):
+    graph = lcm.capture(nn.GRU(256, 256, batch_first=True), meta(4, 64, 256), device="h100", autocast=dtype)
+    layer = only(graph, "_cudnn_rnn")
+    assert (names(graph).count("copy_"), names(graph).count("cat")) == (4, 0)
+    assert layer.op.outputs[0].dtype == "float16"
+    assert {graph.storages[storage].size_bytes for storage in layer.inputs[1:6]} == {789_504}
+
+
+def test_a_grus_reserve_is_that_of_an_h100():
+    layer = nn.GRU(512, 512, 2, batch_first=True, device="meta", dtype=torch.half)
+    x = meta(16, 32, 512, dtype=torch.half)
+    graph = lcm.capture(layer, x, device="h100", train=True, loss=lambda out: out[0].sum())
+    assert only(graph, "_cudnn_rnn").op.outputs[3].numel == 6_815_744
+
+
+@pytest.mark.parametrize("layer", [nn.Hardswish(), nn.Hardsigmoid(), nn.ReLU6(), nn.LeakyReLU(), nn.ELU()])
+def test_an_activations_gradient_lies_as_in_a_real_run(layer):
+    """The incoming gradient is contiguous, and the saved image is channels last."""
+
+    def gradient(x, incoming):
+        with torch.enable_grad():
+            return torch.autograd.grad(layer(x), x, incoming)[0]
+
+    x = torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+    incoming = torch.randn(2, 4, 3, 3)
+    ((_, traced),) = lcm.capture(gradient, (x, incoming), device="h100").outputs
+    assert traced.strides == gradient(x, incoming).stride()

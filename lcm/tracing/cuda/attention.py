@@ -13,6 +13,7 @@ from torch.torch_version import TorchVersion
 from lcm.graph import Target, TensorSpec
 from lcm.tracing import internals, layouts
 from lcm.tracing.shapes.registry import check
+from lcm.tracing.tape import active
 
 aten = torch.ops.aten
 FLASH, EFFICIENT, CUDNN, MATH = (
@@ -40,7 +41,7 @@ class Problem(NamedTuple):
 
     @property
     def since_2_14(self) -> bool:
-        """From then on cuDNN takes other heads and less dropout, and the efficient kernel grouped queries."""
+        """It changed the heads and the dropout that cuDNN takes, and gave the efficient kernel groups."""
         return TorchVersion(self.torch_version or torch.__version__) >= "2.14"
 
 
@@ -159,9 +160,9 @@ def attend(
     if kernel == FLASH:
         return _flash(query, key, value, dropout_p, is_causal, scale)
     if kernel == MATH:
-        with internals.with_spare_key():
-            arguments = query, key, value, attn_mask, dropout_p, is_causal
-            return aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
+        return _unfused(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     if attn_mask is not None:
         scores = (*q.shape[:3], k.shape[2])
         check(layouts.broadcast([scores, tuple(attn_mask.shape)]) == scores, "the mask does not fit {}", q)
@@ -173,6 +174,17 @@ def attend(
     )
     keeps_statistics = needs_gradient or (trains_mask and torch.is_grad_enabled())
     return fused(query, key, value, attn_mask, keeps_statistics, dropout_p, is_causal, scale=scale)[0]
+
+
+def _unfused(*arguments: Any, **options: Any) -> Tensor:
+    """Torch adds the mask to the scores in place, unless they are a subclass of Tensor, as stand-ins are."""
+    entries = active.recorder.tape.entries if active.recorder else []
+    start = len(entries)
+    with internals.with_spare_key():
+        output = aten._scaled_dot_product_attention_math(*arguments, **options)[0]
+    for entry in entries[start:]:
+        entry.may_reuse_input |= entry.op.name == "aten.add"
+    return output
 
 
 def _flash(

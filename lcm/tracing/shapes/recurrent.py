@@ -10,8 +10,8 @@ from lcm.tracing import layouts
 from lcm.tracing.layouts import contiguous
 from lcm.tracing.shapes.registry import rule
 
-# What backward needs of each hidden unit at each step, by cuDNN's mode (ReLU, tanh, LSTM, GRU): the
-# gates and an LSTM's cell. cuDNN does not document its reserve, and only the GRU's was seen on a GPU.
+# What backward needs of each hidden unit at each step, by cuDNN's mode (ReLU, tanh, LSTM, GRU). cuDNN does
+# not document its reserve. The GRU's is as measured on an H100, and the others count the gates and the cell.
 _RESERVED_VALUES = (1, 1, 5, 6)
 
 
