@@ -11,6 +11,7 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,7 @@ def compare(run, graph):
         "reserved": (memory.reserved_bytes, summary["reserved_bytes"]),
         "context": (context_bytes(device), summary.get("context_bytes")),
     }
+    pairs["peak of a sweep" if run.spec["mode"] == "sweep" else "peak of a model"] = pairs["peak"]
     if least := summary.get("least_bytes"):
         pairs["least memory"] = least_bytes(graph, device, workspaces), least
         pairs["reserved, as the least"] = memory.reserved_bytes, least
@@ -83,6 +85,7 @@ def compare(run, graph):
     return Comparison(run.name, len(matching.by_node), busy_ms - matched_ms, busy_ms, found, errors)
 
 
+@lru_cache(maxsize=2**14)
 def strides_differ(op, dims, strides):
     for (name, _), shape, real in zip(op.args, json.loads(dims), json.loads(strides), strict=False):
         spec = op.tensor(name)
@@ -115,7 +118,9 @@ def print_sum(group, comparisons):
     for way in comparisons[0].disagreements:
         counts = sum((each.disagreements[way] for each in comparisons), Counter())
         runs = sum(bool(each.disagreements[way]) for each in comparisons)
-        most = ", ".join(f"{name.removeprefix('aten.')} {count:,}" for name, count in counts.most_common(SHOWN))
+        most = ", ".join(
+            f"{name.removeprefix('aten.')} {count:,}" for name, count in counts.most_common(SHOWN)
+        )
         rows.append((way, most or "-", f"{counts.total():,}", f"{counts.total() / ops:.2%}", str(runs)))
     print(table([("disagreement", "most often", "ops", "share", "runs"), *rows], left=2))
     rows = []
@@ -125,15 +130,17 @@ def print_sum(group, comparisons):
         worst = abs(errors).argmax()
         figures = (f"{abs(errors).mean():.2%}", f"{np.median(abs(errors)):.2%}", f"{errors.mean():+.2%}")
         rows.append((what, having[worst].name, f"{errors[worst]:+.1%}", *figures, str(len(having))))
-    print(table([("error", "worst run", "worst", "mean", "median", "bias", "runs"), *rows], left=2), end="\n\n")
+    print(
+        table([("error", "worst run", "worst", "mean", "median", "bias", "runs"), *rows], left=2), end="\n\n"
+    )
 
 
-def stored_runs(recording, export):
+def stored_runs(export, runs):
     records = {record.name: record for record in read_records(export)}
-    return ((run, records[run.name].program()) for run in read_runs(recording))
+    return ((run, records[run.name].program()) for run in runs)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recording", type=Path)
     parser.add_argument("--stored", type=Path, help="such as data/runs/h100.parquet")
@@ -141,14 +148,21 @@ if __name__ == "__main__":
     parser.add_argument("--each", action="store_true", help="also print a row for each run")
     options = parser.parse_args()
     test_families = load_manifest().test_families
-    pairs = stored_runs(options.recording, options.stored) if options.stored else traced_runs(options.recording)
+
+    def group_of(run):
+        return "test" if run.family in test_families else "design"
+
+    runs = (run for run in read_runs(options.recording) if options.group in (None, group_of(run)))
+    pairs = stored_runs(options.stored, runs) if options.stored else traced_runs(options.recording, runs)
     groups = {"design": [], "test": []}
     for run, graph in pairs:
-        group = "test" if run.family in test_families else "design"
-        if options.group in (None, group):
-            groups[group].append(compare(run, graph))
+        groups[group_of(run)].append(compare(run, graph))
     for group, comparisons in groups.items():
         if comparisons and options.each:
             print_each(comparisons)
         if comparisons:
             print_sum(group, comparisons)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lcm.datasets.runs.matching import Matching, match
+from lcm.datasets.runs.matching import ProfiledOp, match
 from lcm.datasets.runs.recording import Run, count_runs, read_runs
 from lcm.devices import resolve_device
 from lcm.errors import LcmError, first_line
@@ -25,7 +25,7 @@ _VERSIONS = {"torch": "2.11.0", "cuda": "13.0", "cudnn": "91900"}
 
 def records_of_runs(root: Path, report: Callable[[str, int, int], None]) -> list[Record]:
     total, records = count_runs(root), []
-    for run, graph in traced_runs(root):
+    for run, graph in traced_runs(root, read_runs(root)):
         try:
             records.append(record_of(run, graph))
         except (LookupError, TypeError, ValueError) as error:
@@ -42,20 +42,25 @@ def matched_share(records: Iterable[Record]) -> float:
     return sum(kernel.busy_ms for kernel in kernels if kernel.op != NO_OP) / total_ms if total_ms else 0.0
 
 
-def traced_runs(root: Path) -> Iterator[tuple[Run, Graph]]:
-    """It runs the recording's own programs.py, which builds each run's program from its spec."""
+def traced_runs(root: Path, runs: Iterable[Run]) -> Iterator[tuple[Run, Graph]]:
+    """It runs `root`'s own programs.py, which builds each run's program from its spec."""
     if not (script := root / "programs.py").is_file():
         raise LcmError(f"{root} has no programs.py, which builds the programs of its runs.")
-    build = runpy.run_path(str(script))["build"]
-    for run in read_runs(root):
+    try:
+        build = runpy.run_path(str(script))["build"]
+    except Exception as error:  # It is the recording's code.
+        cause = "it defines no `build`" if error.args == ("build",) else first_line(error)
+        raise LcmError(f"{script} cannot be used: {cause}") from error
+    for run in runs:
         try:
-            yield run, _trace(build, run)
+            graph = _trace(build, run)
         except Exception as error:  # It is the recording's code, and the libraries that it names.
             raise LcmError(f"The run {run.name} cannot be traced: {first_line(error)}") from error
+        yield run, graph
 
 
-def record_of(run: Run, graph: Graph, matching: Matching | None = None) -> Record:
-    summary, by_node = run.summary, (matching or match(graph, run)).by_node
+def record_of(run: Run, graph: Graph) -> Record:
+    summary, by_node = run.summary, match(graph, run).by_node
     owners = {row: node for node, op in by_node.items() for row in op.kernels}
     kernels = tuple(
         Kernel(owners.get(row, NO_OP), name, duration_ns / 1e6, busy_ns / 1e6)
@@ -66,7 +71,7 @@ def record_of(run: Run, graph: Graph, matching: Matching | None = None) -> Recor
     outermost = zip(run.ops["depth"], run.ops["duration_us"], strict=True)
     ms_a_us = min(host_ms / max(sum(time for depth, time in outermost if not depth), 1), 1e-3)
 
-    def by_id(value: Any, free: float | None) -> tuple[Any, ...]:
+    def by_id(value: Callable[[ProfiledOp], float], free: float | None) -> tuple[Any, ...]:
         return tuple(
             value(by_node[index]) if index in by_node else free if is_free(node.op) else None
             for index, node in enumerate(graph.nodes)
@@ -95,7 +100,7 @@ def _versions(run: Run) -> dict[str, str]:
     return run.summary.get("versions", _VERSIONS)
 
 
-def _trace(build: Any, run: Run) -> Graph:
+def _trace(build: Callable[[dict[str, Any], str], Any], run: Run) -> Graph:
     spec = run.spec
     settings = Step(matmul_tf32=bool(spec.get("tf32")), cudnn_benchmark=bool(spec.get("cudnn_benchmark")))
     # The kernels are to be those that the recording's torch chose, whichever one is installed.

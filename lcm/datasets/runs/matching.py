@@ -130,10 +130,8 @@ def _preludes(run: Run, parents: list[int | None]) -> tuple[set[int], set[int]]:
             wrappers.remove(parent)
         if name == "aten::clone" and names[parent].endswith("_") and parent not in begun:
             saved_copies.add(row)
-        if name not in ("aten::to", "aten::detach") and (names[parent], name) != (
-            "aten::where",
-            "aten::scalar_tensor",
-        ):
+        wraps_scalar = (names[parent], name) == ("aten::where", "aten::scalar_tensor")
+        if name not in ("aten::to", "aten::detach") and not wraps_scalar:
             begun.add(parent)
     return wrappers, saved_copies
 

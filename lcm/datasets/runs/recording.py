@@ -62,7 +62,10 @@ def read_runs(root: Path) -> Iterator[Run]:
             ]
             for summary in summaries:
                 own = (table.filter(pc.field("run") == summary["id"]).drop_columns("run") for table in tables)
-                yield Run(summary, *map(_columns, own))
+                run = Run(summary, *map(_columns, own))
+                if not run.kernels["op"]:
+                    raise LcmError(f"The run {run.name} has no kernels. Take its line out of {listing}.")
+                yield run
         except (OSError, pa.ArrowException) as error:
             raise LcmError(f"The recording in {listing.parent} is damaged: {first_line(error)}.") from error
 
@@ -88,7 +91,13 @@ def _summaries(listing: Path) -> list[dict[str, Any]]:
             raise LcmError(f"Line {number} of {listing} is not JSON: {first_line(error)}.") from error
         if missing := [name for name in _REQUIRED if not isinstance(summary, dict) or name not in summary]:
             raise LcmError(f"Line {number} of {listing} is no run: it lacks {', '.join(missing)}.")
+        if not (isinstance(summary["id"], str) and isinstance(summary["spec"], dict)):
+            raise LcmError(
+                f"Line {number} of {listing} is no run: its id must be text, and its spec an object."
+            )
         summaries.append(summary)
+    if not summaries:
+        raise LcmError(f"{listing} lists no run.")
     return summaries
 
 
