@@ -40,6 +40,17 @@ def test_neighbours_merge_within_a_segment_but_not_across_segments():
     assert pool.reserved_bytes == 62 * MIB
 
 
+def test_only_segments_that_are_wholly_free_go_back_to_the_driver():
+    pool = Pool(small=False)
+    first, _, whole = (pool.allocate(size * MIB) for size in (5, 5, 30))
+    pool.release(*first)
+    pool.release(*whole)
+    assert pool.has_room(30 * MIB)
+    pool.empty_cache()
+    assert pool.reserved_bytes == 20 * MIB
+    assert pool.has_room(10 * MIB) and not pool.has_room(11 * MIB)
+
+
 class PlainPool:
     """The same rules, by a scan over lists of [size, is free] blocks."""
 

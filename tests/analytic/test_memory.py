@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lcm.analytic.allocator import MIB
-from lcm.analytic.memory import context_bytes, replay
+from lcm.analytic.memory import context_bytes, least_bytes, replay
 from lcm.devices import DeviceSpec, resolve_device
 from lcm.devices.catalogue import catalogue
 from lcm.graph import Graph, Node, Op, Step, Storage
@@ -102,6 +102,13 @@ def test_cached_blocks_that_are_too_small_stay_reserved():
     assert (result.peak_bytes, result.reserved_bytes) == (40 * MIB, 90 * MIB)
 
 
+@given(graphs())
+def test_the_least_memory_lies_between_the_two_peaks(graph):
+    result = replay(graph, GPU)
+    assert result.peak_bytes <= least_bytes(graph, GPU) <= result.reserved_bytes
+    assert least_bytes(graph, CPU) == replay(graph, CPU).peak_bytes
+
+
 def test_streams_do_not_share_their_cache():
     twins = tuple(Storage(30 * MIB, allocated_at=at, freed_after=at) for at in range(2))
     assert replay(Graph((RELU, RELU), twins), GPU).reserved_bytes == 30 * MIB
@@ -122,5 +129,6 @@ def test_host_tensors_count_only_on_a_cpu():
 
 def test_the_context_grows_with_the_gpu():
     assert context_bytes(CPU) == 0
+    assert context_bytes(resolve_device("h100")) == pytest.approx(758 * MIB, rel=0.01)  # As measured.
     assert all(200 * MIB < context_bytes(spec) < 1024 * MIB for spec in catalogue())
     assert context_bytes(replace(GPU, processors=256)) > context_bytes(GPU)

@@ -5,6 +5,7 @@ from torch import nn
 import lcm
 from lcm.analytic.allocator import MIB
 from lcm.analytic.workspace import workspace_prior, workspace_priors
+from lcm.analytic.workspace.cuda import cublas_workspaces
 from lcm.datasets.public import ops
 from lcm.devices import resolve_device
 from lcm.graph import Op, Step
@@ -18,9 +19,9 @@ def priors(model, *args, device=H100, **step):
 
 
 def test_tensor_cores_need_channels_last_copies():
-    convolution = ops.conv2d(2, 3, 8, 3, 10, 1, 1)
-    padded_to_four_channels = 4 * (2 * 4 * 100 + 8 * 4 * 9 + 2 * 8 * 100)
-    assert workspace_prior(convolution, H100, Step()) == padded_to_four_channels
+    convolution = ops.conv2d(2, 11, 8, 3, 10, 1, 1)
+    padded_to_twelve_channels = 4 * (2 * 12 * 100 + 8 * 12 * 9 + 2 * 8 * 100)
+    assert workspace_prior(convolution, H100, Step()) == padded_to_twelve_channels
     assert workspace_prior(convolution, H100, Step(cudnn_tf32=False)) == 0
     assert workspace_prior(convolution, V100, Step()) == 0
 
@@ -41,9 +42,11 @@ def test_an_input_that_a_kernel_cannot_read_is_copied():
     assert priors(lambda x: x[..., 0] @ x[0], values)["aten.mm"] == 4 * 6 * 4
 
 
-def test_a_bias_takes_cublaslts_workspace():
-    assert workspace_prior(ops.linear(8, 8, 8, bias=True), H100, Step()) == MIB
-    assert workspace_prior(ops.linear(8, 8, 8, bias=False), H100, Step()) == 0
+@pytest.mark.parametrize(("bias", "kept"), [(False, [32 * MIB]), (True, [32 * MIB, MIB])])
+def test_a_bias_takes_cublaslts_workspace_once_and_for_good(bias, kept):
+    graph = lcm.capture(nn.Sequential(*[nn.Linear(8, 8, bias)] * 2), torch.empty(8, 8), device=H100)
+    assert [size for _, size in cublas_workspaces(graph, H100)] == kept
+    assert not workspace_priors(graph, H100).any()
 
 
 def test_attentions_backward_sums_the_queries_gradient_in_fp32():
@@ -54,8 +57,26 @@ def test_attentions_backward_sums_the_queries_gradient_in_fp32():
 
 
 @pytest.mark.parametrize(
-    "name", ["mm", "convolution", "sort", "mean", "native_batch_norm_backward", "unheard_of"]
+    "name",
+    [
+        *("mm", "convolution", "sort", "mean", "native_batch_norm_backward", "unheard_of", "roll"),
+        *(
+            "cudnn_batch_norm",
+            "_scaled_dot_product_flash_attention",
+            "_cudnn_rnn",
+            "embedding_dense_backward",
+        ),
+    ],
 )
 @pytest.mark.parametrize("device", ["h100", "cpu"])
 def test_a_hand_made_op_without_tensors_needs_none(name, device):
     assert workspace_prior(Op(f"aten.{name}"), resolve_device(device), Step()) == 0
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.Conv2d(16, 16, 3), (0, 16, 8, 8)), (nn.LayerNorm(8), (0, 8)), (nn.GroupNorm(2, 4), (0, 4, 3))],
+)
+def test_an_empty_batch_needs_no_more_than_a_copy_of_the_weights(layer, shape):
+    sizes = priors(layer, torch.empty(shape), train=True, loss=torch.sum)
+    assert max(sizes.values()) <= sum(weight.nbytes for weight in layer.parameters())
