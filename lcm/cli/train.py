@@ -1,5 +1,6 @@
 """`lcm train`."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -42,6 +43,9 @@ class DataOptions:
         from lcm.training.corpus import gather
         from lcm.training.examples import make_examples
 
+        gc.set_threshold(
+            500_000
+        )  # Labels are millions of objects without a cycle, not worth walking through.
         manifest = load_manifest(self.manifest)
         labels = gather(self.data, self.store or (), manifest)
         with progress() as show:
@@ -88,8 +92,8 @@ def command(
     start = load_bundle(base) if base else None
     if isinstance(start, BundleV1):
         print(
-            f"lcm: {base} is of version 1, which still predicts but cannot be trained further. This run starts "
-            "from lcm's own bundle, so give it all the measurements that the old one was trained on.",
+            f"lcm: {base} is of version 1, which still predicts but cannot be trained further. This run "
+            "starts from lcm's own bundle, so give it all the measurements that the old one was trained on.",
             file=sys.stderr,
         )
         start = shipped()

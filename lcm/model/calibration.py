@@ -19,6 +19,8 @@ COVERAGE = 0.9
 UNBACKED_SPREAD = math.log(3)
 UNCHECKED_PEAK_SPREAD = math.log(1.2)
 """For the memory of a compiled step, or of one with an op whose workspace could be anything."""
+RULED_WORKSPACE_SPREAD = 0.05
+"""For a workspace that follows from torch's source. Only cuDNN's choices are learned and calibrated."""
 LEAST_SPREAD = 0.02
 
 

@@ -51,7 +51,7 @@ class Coverage:
 
 
 class Widening(NamedTuple):
-    """Arrays have one entry for each op. The spreads are to be added in quadrature, as errors of their own."""
+    """Arrays have one entry for each op. The spreads are added in quadrature, as errors of their own."""
 
     step_spread: np.ndarray
     op_spread: np.ndarray

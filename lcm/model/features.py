@@ -19,17 +19,19 @@ from lcm.model.setting import Setting
 from lcm.model.structure import largest_inputs
 
 LAUNCH_MS = 0.002
+LATENCY_MS = 0.0003  # of a read from DRAM
+_BLOCK_THREADS = 512
 
 _FROM_WORK = """read_bytes written_bytes matrix_flops lane_ops extra_bytes transfer_bytes launches elements
     backward batch m n k alignment_bytes first_transposed second_transposed bias causal groups skew rows
     row_length window stride dilation channels width image_dims channels_last parts inner_bytes serial_reads
     access.dims access.run access.broadcast access.transposed access.jump_bytes access.revisit
-    access.mixed""".split()  # noqa: SIM905
+    access.mixed block_elements""".split()  # noqa: SIM905
 _COLUMNS = (
     *(name.removeprefix("access.") for name in _FROM_WORK),
     *("item_bytes", "first_bytes", "second_bytes", "new_bytes"),
     *("is_convolution", "is_attention", "is_fused", "is_bf16", "is_native_depthwise"),
-    *("is_dgrad", "is_wgrad", "is_old_attention"),
+    *("is_dgrad", "is_wgrad", "is_old_attention", "is_depthwise"),
 )
 _read_work = attrgetter(*_FROM_WORK)
 
@@ -68,7 +70,11 @@ def columns_of(ops: Sequence[Op], peak_flops_per_ms: np.ndarray, rates: Rates, p
     c = Columns(ops)
     c.add_times(peak_flops_per_ms * rates.clock_share, rates)
     c.in_channels = np.where(c.is_convolution > 0, c.k / np.maximum(c.window, 1), c.k)
-    spread = c.stride**c.image_dims
+    c.block_ms = c.block_elements / _BLOCK_THREADS * LATENCY_MS
+    # cuDNN has kernels for depthwise filters and for groups of a few channels. Other groups run one by one.
+    square = (c.n == c.in_channels) & np.isin(c.n, (1, 4, 8, 16, 32)) & (c.image_dims < 3)
+    c.odd_groups = (c.is_convolution > 0) & (c.batch > 1) & ~square & (c.is_native_depthwise == 0)
+    c.spread = spread = c.stride**c.image_dims
     # A block of attention takes some queries through all keys, and in the backward pass the reverse.
     cases = [c.is_dgrad > 0, c.is_wgrad > 0, c.is_attention > 0]
     c.height = np.select(cases, [c.m * spread, c.n, np.where(c.backward > 0, c.n, c.m)], c.m)
@@ -98,6 +104,9 @@ def features_of(c: Columns, setting: Setting) -> np.ndarray:
         (c.elements / processors, 5, 17),
         (c.rows / processors, -3, 9),
         (c.batch / c.groups / processors, -6, 3),
+        (c.channels / processors, -3, 3),
+        (c.block_ms / np.maximum(c.memory_ms, LAUNCH_MS), -4, 4),
+        (c.batch * c.is_convolution * LAUNCH_MS / c.roofline_ms, -4, 8),
         (c.new_bytes * (device.kind == "cpu"), 15, 27),
         (c.m, 0, 16),
         (c.m, 0, 8),
@@ -153,7 +162,8 @@ def features_of(c: Columns, setting: Setting) -> np.ndarray:
     flags = [
         *(c.backward, c.first_transposed, c.second_transposed, c.bias, c.causal, c.channels_last, c.is_bf16),
         *(c.broadcast, c.transposed, c.mixed, c.alignment_bytes < 16, c.elements >= 2**31, c.skew),
-        *(c.window == 1, c.window == 9, c.window == 25, c.n == c.in_channels, c.m == 1),
+        *(c.window == 1, c.window == 9, c.window == 25, c.window == 49, c.window > 49),
+        *(c.n == c.in_channels, c.m == 1, c.odd_groups),
         *(c.image_dims == 1, c.image_dims == 3, c.is_dgrad, c.is_wgrad, c.batch > 1),
         c.is_convolution * step.cudnn_benchmark,
         np.full_like(c.m, step.compile),
@@ -210,4 +220,5 @@ def _numbers(op: Op) -> tuple[float, ...]:
         *(work.dtype == "bfloat16", work.variant == "convolution.depthwise_native"),
         *(work.detail == "dgrad", work.detail == "wgrad"),
         work.variant in ("attention.flash", "attention.efficient") and work.detail != "cudnn",
+        work.variant.startswith("convolution.depthwise"),
     )

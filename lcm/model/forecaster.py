@@ -14,7 +14,7 @@ from lcm.graph.compiled import as_compiled
 from lcm.model.assessment import Assessment, assess, consult
 from lcm.model.batch import Batch, encode
 from lcm.model.bundle import Bundle
-from lcm.model.calibration import UNCHECKED_PEAK_SPREAD
+from lcm.model.calibration import RULED_WORKSPACE_SPREAD, UNCHECKED_PEAK_SPREAD
 from lcm.model.forecast import Doubt, Forecast, with_collectives
 from lcm.model.host import HostWork
 from lcm.model.priors import SYNC_MS
@@ -35,6 +35,7 @@ class _Sums(NamedTuple):
     alone_ms: np.ndarray
     idle_ms: np.ndarray
     workspace_bytes: np.ndarray
+    learns_workspace: np.ndarray
     flops: np.ndarray
     moved_bytes: np.ndarray
     op_spread: np.ndarray
@@ -92,6 +93,7 @@ def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
         alone_ms=opinion.alone_ms,
         idle_ms=opinion.idle_ms,
         workspace_bytes=opinion.workspace_bytes,
+        learns_workspace=ops["learns_workspace"][op],
         flops=ops["flops"][op],
         moved_bytes=ops["moved_bytes"][op],
         op_spread=assessment.op_spread,
@@ -136,7 +138,7 @@ def forecast_of(
         moved_bytes=nodes.moved_bytes,
         compute_bound=nodes.compute_bound > 0.5,
         op_spread=nodes.op_spread,
-        workspace_spread=np.full(table.shape[1], spreads.workspace),
+        workspace_spread=np.where(nodes.learns_workspace, spreads.workspace, RULED_WORKSPACE_SPREAD),
         step_spread=nodes.step_spread,
         unbacked=nodes.unbacked > 0,
         measured=np.zeros(table.shape[1], bool),

@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.model.features import LAUNCH_MS, Columns, padding
+from lcm.devices import DeviceSpec
+from lcm.model.features import LATENCY_MS, LAUNCH_MS, Columns, padding
 from lcm.model.rates import rates_of
 from lcm.model.setting import Setting
 
 SYNC_MS = {"cuda": 0.012, "cpu": 0.0}
 """From a step's last kernel until the host knows that it has ended."""
 TRANSFER_BYTES_PER_MS = 10e6  # pageable memory over PCIe
-
-LATENCY_MS = 0.0003  # of a read from DRAM
 
 
 class Terms(NamedTuple):
@@ -33,20 +32,20 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
     # Boost clocks pass the datasheet's. Winograd and FFT convolutions skip most of the multiplies.
     least_compute = np.where((c.is_convolution > 0) & (c.window > 1) & plain, 0.2, 0.8)
     least_memory = np.where(c.is_fused > 0, 0.6, 0.9)
-    compute_ms, latency_ms, lane_ms = 1.2 * c.compute_ms, np.zeros_like(c.m), c.lane_ms
+    transfer_ms, launch_ms = c.transfer_bytes / TRANSFER_BYTES_PER_MS, c.launches * LAUNCH_MS
+    latency_ms = c.serial_reads * LATENCY_MS * (device.kind != "cpu")
+    expected = Terms(
+        compute=c.compute_ms * 1.2,
+        memory=c.memory_ms * 1.15,
+        cache=c.memory_ms * 0.45,
+        lanes=c.lane_ms,
+        extra=c.extra_ms + transfer_ms + latency_ms,
+        launch=launch_ms,
+    )
     if device.kind == "cpu":  # its rates come from a short probe, and are no hard limit
         least_compute, least_memory = least_compute / 4, least_memory / 4
     else:
-        old = ~plain & ((c.is_old_attention > 0) | ((c.alignment_bytes < 16) & (c.is_convolution == 0)))
-        old_ms = 1.2 * c.matrix_flops * c.item_bytes / 2 / rates.old_matrix_flops
-        compute_ms = np.maximum(compute_ms, old * old_ms) * _waste(c)
-        if (device.compute_capability or (0, 0)) > (8, 0):  # half of the fp32 lanes also do the integer work
-            compute_ms *= np.where(plain, 1.15, 1)
-        latency_ms = c.serial_reads * LATENCY_MS
-        # torch's own depthwise kernel finds, checks and loads both operands anew for each multiply.
-        lane_ms = lane_ms * np.where(c.is_native_depthwise > 0, 10, 1)
-    transfer_ms = c.transfer_bytes / TRANSFER_BYTES_PER_MS
-    launch_ms = c.launches * LAUNCH_MS
+        expected = _on_a_gpu(expected, c, precisions, device)
     least = Terms(
         compute=c.compute_ms * rates.clock_share * least_compute,
         memory=c.memory_ms * least_memory,
@@ -55,20 +54,43 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
         extra=transfer_ms + latency_ms / 2,
         launch=launch_ms / 4,
     )
-    expected = Terms(
-        compute=compute_ms,
-        memory=c.memory_ms * 1.15,
-        cache=c.memory_ms * 0.45,
-        lanes=lane_ms,
-        extra=c.extra_ms + transfer_ms + latency_ms,
-        launch=launch_ms,
-    )
     return np.array(least, "f4").T, np.array(expected, "f4").T
 
 
 def formula_ms(roofline_ms: np.ndarray) -> np.ndarray:
     """The time of a kernel of which nothing is known but its work: a launch, and two thirds of the peak."""
     return LAUNCH_MS + 1.5 * roofline_ms
+
+
+def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSpec) -> Terms:
+    """What is known of how torch's and cuDNN's kernels fall short of the peak rates."""
+    plain, convolution = precisions == "fp32", c.is_convolution > 0
+    dense = convolution & (c.is_depthwise == 0) & ~plain
+    unaligned = c.alignment_bytes < 16
+    old = ~plain & ((c.is_old_attention > 0) | (unaligned & ~convolution) | (dense & (c.batch > 1)))
+    old_ms = 1.2 * c.matrix_flops * c.item_bytes / 2 / rates_of(device).old_matrix_flops
+    compute_ms = np.maximum(terms.compute, old * old_ms) * _waste(c)
+    if (device.compute_capability or (0, 0)) > (8, 0):  # half of the fp32 lanes also do the integer work
+        compute_ms *= np.where(plain, 1.15, 1)
+    # Tensor cores want aligned channels, and want them last. Only a window of one can do without.
+    reordered = dense & np.where(c.channels_last > 0, unaligned, (c.item_bytes == 4) & (c.window > 1))
+    as_matmul = dense & (c.channels_last == 0) & (c.window == 1) & (c.stride == 1) & (c.batch == 1)
+    return terms._replace(
+        compute=compute_ms,
+        lanes=np.maximum(terms.lanes * _depthwise_factor(c), c.block_ms),
+        extra=terms.extra * np.where(as_matmul, 0.3, 1) + reordered * 2 * c.memory_ms,
+        launch=terms.launch + (2 * reordered + c.odd_groups * c.batch / 2) * LAUNCH_MS,
+    )
+
+
+def _depthwise_factor(c: Columns) -> np.ndarray:
+    """The instructions for each that is needed. Rounded medians of the H100's runs."""
+    # torch's own kernel finds, checks and loads both operands anew for each multiply.
+    native = np.where(c.is_wgrad > 0, 24, 12)
+    untuned = c.odd_groups | (c.window > 49) | ((c.is_wgrad > 0) & (c.item_bytes == 4) & (c.window > 25))
+    factor = np.where(c.is_native_depthwise > 0, native, np.where(untuned, 25, 4))
+    # The input's gradient tries each of its pixels against the whole window, whatever the stride.
+    return np.where(c.is_depthwise > 0, factor * np.where(c.is_dgrad > 0, c.spread, 1), 1)
 
 
 def _waste(c: Columns) -> np.ndarray:

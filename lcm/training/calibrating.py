@@ -38,17 +38,15 @@ def calibrated(
     left_out: np.ndarray,
     asked: Sequence[Consultation],
 ) -> Bundle:
-    """With its host model and intervals, for all folds and for each. What labels cannot check stays as it is."""
+    """With its host model and intervals, for all folds and for each. What no label checks stays."""
     start, waits = bundle.calibration, waits_of(examples, trained)
     prices = [fit_prices([each for each in waits if not out[each.label]], start.host) for out in left_out]
     errors = np.full(len(examples.labels), np.nan)
     for wait in waits:
         for fold in np.flatnonzero(left_out[:, wait.label]):
             errors[wait.label] = wait.error(np.array(prices[fold]))
-    masks = [
-        np.ones_like(trained),
-        *~left_out,
-    ]  # A matmul may be left out of two folds, and calibrates neither.
+    # A matmul may be left out of two folds, and then calibrates neither.
+    masks = [np.ones_like(trained), *~left_out]
     hosts = [
         HostModel(own, _bound(errors[mask], start.host.spread))
         for own, mask in zip([fit_prices(waits, start.host), *prices], masks, strict=True)
@@ -137,13 +135,10 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
 def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads:
     rows, sites = scores.labels, scores.sites
     # A trace shows the workspaces of its few ops. Only our own labels cover the libraries' choices.
-    floor = sites["moved_bytes"] / 100
-    needs = facts["own"][sites["label"]] & (
-        np.fmax(sites["workspace_bytes"], sites["predicted_workspace_bytes"]) > floor
-    )
-    workspace_error = np.log(
-        (sites["predicted_workspace_bytes"] + floor) / (sites["workspace_bytes"] + floor)
-    )
+    floor = sites["moved_bytes"] / 4
+    predicted, measured = sites["predicted_workspace_bytes"], sites["workspace_bytes"]
+    needs = facts["own"][sites["label"]] & sites["learns_workspace"] & (predicted > floor)
+    workspace_error = np.log((predicted + floor) / (measured + floor))
     steps = facts["classes"][rows["label"], 0] != ""
     peak = _bound(rows["peak_error"][steps], start.peak)
     return Spreads(
@@ -155,7 +150,7 @@ def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads
 
 
 def _context_errors(sites: Table, alone: np.ndarray) -> np.ndarray:
-    """What would be left of each step's error if its ops were measured alone, where nearly all of them were."""
+    """What would be left of each step's error with its ops measured alone, where nearly all were."""
     timed = np.isfinite(sites["error"])
     known = dict(
         zip(sites["signature"][alone & timed].tolist(), sites["error"][alone & timed].tolist(), strict=True)

@@ -12,8 +12,8 @@ from lcm.datasets.manifest import Manifest
 from lcm.datasets.own import labels_from_store
 from lcm.errors import LcmError
 
-_OPS_A_TABLE = {"gemm-*": 12_000, "ops-linear-*": 4000, "ops-bmm-*": 4000, "ops-*": 1000, "*": 4000}
-"""The public tables are dense samples of few kernels, and more rows teach nothing more. The first match counts."""
+_OPS_A_TABLE = {"gemm-*": 8000, "ops-linear-*": 2500, "ops-bmm-*": 2000, "ops-*": 500, "*": 2000}
+"""The public tables are dense samples of few kernels, so more rows teach no more. The first match counts."""
 _LEAST_EVENT_MS = 0.15
 """Under this, much of what an event pair reads around one eager call is the host's time."""
 

@@ -1,5 +1,6 @@
 """Labels as one batch, with what was measured in columns beside the network's inputs."""
 
+import gc
 import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -87,7 +88,7 @@ def make_examples(
         for first in range(0, len(files), _FILES_A_TASK)
     ]
     # Reading graphs takes most of the time. Those that are in memory would take as long to hand over.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), gc.disable) as pool:
         each = pool.map if workers > 1 and len(tasks) > 1 else map
         results = each(_encode, tasks, [specs] * len(tasks))
         parts = _encode(in_memory, specs)

@@ -1,4 +1,4 @@
-"""What the names of an op's kernels say: which of the op's parts each belongs to, and the library's choice."""
+"""What the names of an op's kernels say: which of its parts each belongs to, and the library's choice."""
 
 import re
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from lcm.model.batch import Batch
 from lcm.model.setting import EXPERTS, era_of
 from lcm.training.examples import Examples
 
-# Our own GPU labels are of torch's kernels as programs call them. NeuSight's are dense samples of few kernels.
+# Our own GPU labels are of torch's kernels as programs call them. NeuSight's sample a few kernels.
 _WORTH = {"own": 5.0, "neusight": 0.7}
 _CPU_WORTH = 0.35
 _EXPERT_WORTH = {"convolution": 2.0, "attention": 2.0}

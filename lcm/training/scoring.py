@@ -3,6 +3,7 @@
 They take the path that users' answers take, from the point where the graph has been encoded.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.analytic.memory import replay
 from lcm.analytic.roofline import roofline_ms
 from lcm.analytic.work import work_of
-from lcm.analytic.workspace import workspace_priors
 from lcm.cost import Estimate
 from lcm.datasets.label import Label
 from lcm.devices.hosts import SERVER
@@ -77,10 +76,6 @@ class StepScore(NamedTuple):
     peak_error: float = np.nan
     peak_covered: float = np.nan
     peak_width: float = np.nan
-    prior_peak_error: float = np.nan
-    """With the workspaces that the rules give."""
-    bare_peak_error: float = np.nan
-    """Without any."""
     reserved_error: float = np.nan
 
 
@@ -115,26 +110,16 @@ def step_score(label: Label, forecast: Forecast) -> StepScore:
             kernels.value * stretch, kernels.low * stretch, kernels.high * stretch, "predicted"
         )
     host_share = waits_for_host(label) * forecast.host_ms.sum() / kernels.value
-    times = (
-        time_ms.value,
-        time_ms.low,
-        time_ms.high,
-        kernels.value,
-        host_share,
-        bool(forecast.unbacked.any()),
-    )
-    if not (measured := label.peak_memory_bytes):
-        return StepScore(*times)
-    graph, device = forecast.graph, label.device
-    peak, reserved, _ = footprint(forecast, device, device.memory_bytes)
-    replayed = (replay(graph, device, each).peak_bytes for each in (workspace_priors(graph, device), None))
-    return StepScore(
-        *times,
-        np.log(peak.value / measured),
-        peak.low <= measured <= peak.high,
-        peak.relative_half_width,
-        *(np.log(each / measured) for each in replayed),
-        np.log(reserved.value / (label.reserved_memory_bytes or np.nan)),
+    times = StepScore(time_ms.value, time_ms.low, time_ms.high, kernels.value, host_share)
+    times = times._replace(unbacked=bool(forecast.unbacked.any()))
+    if label.is_sweep or not (measured := label.peak_memory_bytes):
+        return times
+    peak, reserved, _ = footprint(forecast, label.device, math.inf)
+    return times._replace(
+        peak_error=np.log(peak.value / measured),
+        peak_covered=peak.low <= measured <= peak.high,
+        peak_width=peak.relative_half_width,
+        reserved_error=np.log(reserved.value / (label.reserved_memory_bytes or np.nan)),
     )
 
 
@@ -242,6 +227,7 @@ def _site_table(batch: Batch, assessment: Assessment) -> Table:
         "workspace_bytes": sites["measured_workspace_bytes"],
         "predicted_workspace_bytes": opinion.workspace_bytes,
         "prior_workspace_bytes": sites["workspace_bytes"],
+        "learns_workspace": batch.ops["learns_workspace"][op],
         "moved_bytes": batch.ops["moved_bytes"][op],
     }
     return select(table, np.isfinite(table["error"]) | np.isfinite(table["workspace_bytes"]))

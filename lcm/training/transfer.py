@@ -55,7 +55,7 @@ class Transfer:
         return Transfer(dict(needs))
 
     def applied_to(self, bundle: Bundle, without: str = "") -> Bundle:
-        """Each gets the widest need of the GPUs. An expert that none of them checks gets the others' widest."""
+        """Each gets the widest need of the GPUs. An expert that none checks gets the others' widest."""
 
         def found(level: str, experts: Sequence[str], use: str) -> list[float]:
             by_device = (self.needs.get((level, expert, use), {}) for expert in experts)

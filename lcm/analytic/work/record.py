@@ -29,6 +29,8 @@ class Work:
     launches: float = 1.0
     serial_reads: int = 0
     """Reads that one GPU thread makes one after another, each waiting out the memory's latency."""
+    block_elements: int = 0
+    """What one block of threads works through alone, where a kernel gives each row or channel to one."""
     elements: int = 0
     """Of its largest tensor."""
     backward: bool = False

@@ -88,7 +88,7 @@ def reduction(op: Op, work: Work) -> None:
     _set_rows(work, source, reduced)
     work.variant = f"reduction.{'outer' if work.access.transposed else 'inner'}"
     if name.startswith(("cum", "logcum")):
-        work.variant = "reduction.scan"
+        work.variant, work.block_elements = "reduction.scan", 16 * work.row_length  # a warp, or one thread
     work.lane_ops = source.numel * (12.0 if name.startswith(("var", "std")) else 3.0) + 64.0 * work.rows
 
 
@@ -98,6 +98,7 @@ def softmax(op: Op, work: Work) -> None:
     last = op.arg("dim") in (-1, len(source.shape) - 1)
     # Up to 1,024 elements a row stays in one warp's registers.
     work.variant = f"softmax.{('warp' if work.row_length <= 1024 else 'block') if last else 'spatial'}"
+    work.block_elements = work.row_length * (1 if last else 16)
     work.lane_ops = 16.0 * work.rows * max(_next_power_of_two(min(work.row_length, 1024)), work.row_length)
     _copy_unless(is_contiguous(source), source, work)
 
@@ -120,6 +121,7 @@ def norm(op: Op, work: Work) -> None:
         work.rows = source.numel // work.row_length
         work.lane_ops += 128 * 48.0 * work.rows  # a block of 128 threads reduces each row, however short
     work.alignment_bytes = alignment_bytes(source.item_bytes, work.row_length)
+    work.block_elements = work.row_length
     if work.backward:  # the weight's gradient reads both tensors again
         work.extra_bytes += 2 * source.touched_bytes
         work.launches += 1
@@ -213,17 +215,25 @@ def _concatenate(op: Op, work: Work) -> None:
     work.alignment_bytes = alignment_bytes(output.item_bytes, run)
     work.row_length = run
     work.variant = "copy.cat" if batched else "copy.cat_strided"
-    work.launches = 1 if batched else work.parts
+    # Up to four dimensions, one kernel can also follow each input's strides.
+    gathered = len(output.shape) <= 4 and not work.channels_last
+    gathered &= all(spec.dtype == output.dtype for spec in op.inputs)
+    work.launches = 1 if batched or gathered else work.parts
+    work.detail = "gathered" if gathered and not batched else ""
     work.lane_ops = output.numel * 8.0 * len(output.shape)
 
 
 def _batch_norm(op: Op, source: TensorSpec, work: Work) -> None:
     _set_image(work, source)
     work.variant = "batch_norm"
+    work.channels_last |= work.row_length == 1
     if op.arg("training", op.arg("train", work.backward or "with_update" in op.name)):
         work.variant = "batch_stats"
         work.extra_bytes = source.touched_bytes * (2 if work.backward else 1)
+        work.block_elements = 0 if work.channels_last else source.numel // work.channels
     work.bias = "cudnn" in op.name
+    if not work.bias:  # torch's own has a kernel each for the statistics, their update and the result
+        work.detail, work.launches = "native", 1 if work.backward else 3
     _copy_unless(is_dense(source), source, work)
 
 

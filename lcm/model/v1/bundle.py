@@ -24,8 +24,14 @@ _VIEW_HOST_MS = {"cuda": 0.0025, "cpu": 0.001}
 _UNCALIBRATED = {
     **dict.fromkeys(["step", "compiled_step", "op"], {"scale": math.log(2)}),  # noqa: RUF024 (read only)
     "op_in_context": {"scale": math.log(2.5)},
-    "context": 0.15, "host": math.log(2), "peak": 0.1, "reserved": 0.25, "workspace": math.log(2),
-    "sibling": 0.15, "stranger": 0.4, "drift": 0.025,
+    "context": 0.15,
+    "host": math.log(2),
+    "peak": 0.1,
+    "reserved": 0.25,
+    "workspace": math.log(2),
+    "sibling": 0.15,
+    "stranger": 0.4,
+    "drift": 0.025,
 }
 _HOST_DOUBT = "The host's time to issue the ops matters in this step, and the model has not timed your host."
 _COLUMNS = ("alone_ms", "host_ms", "workspace_bytes", "flops", "moved_bytes", "compute_bound", "launches")

@@ -8,8 +8,8 @@ from lcm.analytic.workspace import workspace_prior
 from lcm.graph import Op
 from lcm.graph.kinds import base_name
 from lcm.model.batch import Table
-from lcm.model.features import LAUNCH_MS, Columns, logarithms, lowest_bit, padding, tile_fills
-from lcm.model.priors import LATENCY_MS, TRANSFER_BYTES_PER_MS
+from lcm.model.features import LATENCY_MS, LAUNCH_MS, Columns, logarithms, lowest_bit, padding, tile_fills
+from lcm.model.priors import TRANSFER_BYTES_PER_MS
 from lcm.model.rates import Rates
 from lcm.model.setting import Setting, Tokens, device_key, era_of
 
@@ -24,6 +24,7 @@ def encode(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
     precisions = [precision_of(work, device, step) for work in works]
     tokens = [_tokens(*each, setting) for each in zip(ops, works, precisions, strict=True)]
     c = Columns(ops)
+    c.launches = np.array([_launches(work) for work in works], float)
     rates = Rates(1, device.memory_bandwidth_gb_s * 1e6, device.fp32_tflops * 0.5e9, 0)
     c.add_times(np.array([peak_flops_per_ms(device, each) for each in precisions]), rates)
     c.add_tiles(c.m, c.n, device.processors)
@@ -43,6 +44,15 @@ def encode(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
         "roofline_ms": c.roofline_ms,
         "compute_bound": c.compute_ms > c.memory_ms,
     }
+
+
+def _launches(work: Work) -> float:
+    """As version 1 counted them."""
+    return (
+        work.parts
+        if work.detail == "gathered"
+        else work.launches - 2 * (work.detail == "native" and not work.backward)
+    )
 
 
 def _tokens(op: Op, work: Work, precision: str, setting: Setting) -> Tokens:
@@ -130,4 +140,4 @@ def _host_ms(work: Work, setting: Setting) -> float:
     if setting.device.kind == "cpu":
         return 0.008
     call = _HOST_MS.get(work.kind, 0.012) * (0.7 if setting.step.compile else 1)
-    return call + 0.001 * work.parts * (work.kind == "optimizer") + 0.004 * max(work.launches - 1, 0)
+    return call + 0.001 * work.parts * (work.kind == "optimizer") + 0.004 * max(_launches(work) - 1, 0)

@@ -4,9 +4,12 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
+from lcm.analytic.memory import replay
+from lcm.analytic.workspace import workspace_priors
+from lcm.datasets.label import Label
 from lcm.model.batch import Batch
 from lcm.model.features import LAUNCH_MS
-from lcm.training.examples import Examples
+from lcm.training.examples import Examples, costed_graph
 
 ROOFLINE, SCALED, PER_OP, EAGER = "roofline", "scaled roofline", "per-op sklearn", "eager x constant"
 
@@ -55,6 +58,15 @@ def baseline_errors(
         name: np.log(values / measured[rows])
         for name, values in ({ROOFLINE: roofline[rows]} | predicted).items()
     }
+
+
+def peak_errors(label: Label) -> tuple[float, float]:
+    """log(replayed / measured), without any workspaces and with those that the rules give."""
+    graph, device = costed_graph(label), label.device
+    bare, ruled = (replay(graph, device, each).peak_bytes for each in (None, workspace_priors(graph, device)))
+    return np.log(bare / (label.peak_memory_bytes or np.nan)), np.log(
+        ruled / (label.peak_memory_bytes or np.nan)
+    )
 
 
 def _rooflines_by_variant(batch: Batch) -> np.ndarray:

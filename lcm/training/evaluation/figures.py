@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 from lcm.datasets.manifest import Manifest
 from lcm.model.batch import Table, select
 from lcm.training.ensemble import LEFT_OUT_GPUS, NO_MESSAGES
-from lcm.training.evaluation.baselines import ROOFLINE, baseline_errors
+from lcm.training.evaluation.baselines import ROOFLINE, baseline_errors, peak_errors
 from lcm.training.evaluation.suites import TIMM_EAGER, suite_of
 from lcm.training.examples import Examples
 from lcm.training.finetuning import BEFORE
@@ -34,6 +34,7 @@ _OP_CLASSES = {
     "norms": ["norm"],
     "pools": ["pool"],
 }
+_PEAK_BASELINES = ("replay alone", "replay + formulas")
 _RANDOM_SETS, _SET_SIZE = 100, 20
 
 
@@ -61,6 +62,11 @@ def figures_of(
     }
     baselines = _baselines(examples, rows, left_out) if left_out is not None else {}
     rows |= baselines
+    if left_out is not None:
+        peaks = np.full((len(index), 2), np.nan)
+        for row in np.flatnonzero(np.isfinite(rows["peak_error"])):
+            peaks[row] = peak_errors(labels[index[row]])
+        rows |= dict(zip(_PEAK_BASELINES, peaks.T, strict=True))
 
     def split(name: str, table: Table) -> Iterator[tuple[str, Table]]:
         if len(table["label"]):
@@ -173,8 +179,7 @@ def _memory_row(name: str, rows: Table) -> Row:
         "within 2%": float(np.mean(percent_error(rows["peak_error"]) <= 2) * 100),
         "covered": float(np.mean(rows["peak_covered"]) * 100),
         "half-width": float(np.median(rows["peak_width"]) * 100),
-        "replay alone": _mean(rows["bare_peak_error"]),
-        "replay + formulas": _mean(rows["prior_peak_error"]),
+        **{name: _mean(rows[name]) for name in _PEAK_BASELINES if name in rows},
         "reserved": _mean(rows["reserved_error"]),
     }
 
