@@ -26,6 +26,10 @@ class Host:
     measured: bool = True
     """False if it stands for a class of machines, which differ among themselves."""
 
+    def resembles(self, python_ns: float | None) -> bool:
+        """Whether a step that was timed on a machine with this probe speaks for this host."""
+        return python_ns is not None and 1 / _SAME_HOST < python_ns / self.python_ns < _SAME_HOST
+
 
 HostLike = str | os.PathLike[str] | Host
 
@@ -35,6 +39,7 @@ SERVER = Host("server", 47.3, 8.6, measured=False)
 FORMAT, VERSION = "lcm-doctor", 1
 
 _LOCAL = "local"
+_SAME_HOST = 1.25
 _SANE = {"python_ns": (1, 10_000), "launch_us": (0.1, 1_000)}
 _PYTHON_TURNS, _LAUNCHES, _PROBE_S = 5000, 100, 0.3
 _MAX_BYTES = 2**20

@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from lcm.cost import Cost
-from lcm.devices import DeviceSpec, Host
+from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
 from lcm.graph import Graph
 from lcm.predictor import Predictor
@@ -36,10 +36,6 @@ def split_options(options: Mapping[str, Any]) -> tuple[Predictor, dict[str, Any]
     if not isinstance(given, Predictor):
         raise LcmError(f"predictor must be an lcm.Predictor, not a {type(given).__name__}.")
     return (given.with_options(**settings) if settings else given), step
-
-
-def host_of(predictor: Predictor) -> Host:
-    return predictor._host
 
 
 def unpack(program: Program) -> tuple[Any, Any, Any]:

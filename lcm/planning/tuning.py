@@ -17,7 +17,7 @@ from lcm.files import check_version, read_json, write_atomically
 from lcm.graph import Graph
 from lcm.planning.agreement import Referee
 from lcm.planning.ranking import Ranking, rank_graphs
-from lcm.planning.request import host_of, split_options
+from lcm.planning.request import split_options
 from lcm.planning.variants import Variant, channels_last_copy, variants_of
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
@@ -105,7 +105,7 @@ def _memory_path(predictor: Predictor, question: list[Any]) -> Path | None:
         return None
     # A winner that was only predicted must not answer a call that may measure.
     effort = [predictor.fallback, predictor.budget_s] if predictor.device.local else None
-    host = host_of(predictor)
+    host = predictor.host
     grades = [probe and round(math.log(probe, _HOST_GRADE)) for probe in (host.python_ns, host.launch_us)]
     setting = [asdict(predictor.device), grades, predictor.memory_limit_bytes, effort, torch.__version__]
     digest = hashlib.blake2b(json.dumps([question, setting]).encode(), digest_size=12).hexdigest()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from lcm.cost import Estimate
+from lcm.devices import Host
 from lcm.graph import Graph
 from lcm.model.forecast import Forecast
 from lcm.profiling.record import Record
@@ -20,6 +21,8 @@ class Evidence:
     whole: Record | None = None
     obstacle: str | None = None
     """What kept the fallback from measuring more."""
+    host: Host | None = None
+    """The host that the question names. A whole step's time on an unlike machine does not answer it."""
 
     def with_ops(self, records: Iterable[Record]) -> "Evidence":
         new = {record.subject: record for record in records}
@@ -41,6 +44,12 @@ class Evidence:
         sizes[known], spreads[known] = [workspaces[signatures[index]] for index in known], 0
         forecast = replace(forecast, workspace_bytes=sizes, workspace_spread=spreads)
         return replace(self, forecast=forecast, ops={**self.ops, **new})
+
+    def with_whole(self, record: Record | None) -> "Evidence":
+        measured = record and record.measurement
+        if record is None or (measured and self.host and not self.host.resembles(measured.host_python_ns)):
+            return self
+        return replace(self, whole=record)
 
     @property
     def is_measured_whole(self) -> bool:

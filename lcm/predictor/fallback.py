@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from lcm.devices import DeviceSpec
+from lcm.devices.hosts import local_host
 from lcm.model.forecast import Forecast, spread_estimate
 from lcm.predictor.evidence import Evidence, is_settled
 from lcm.predictor.footprint import footprint
@@ -99,8 +100,8 @@ class _Attempt:
         if "deadline" not in causes and all(candidate.op.signature in case.ops for candidate in candidates):
             if case.whole:
                 return case
-            if not self.fits():
-                return replace(case, obstacle="Its ops were measured one by one, as it does not fit whole.")
+            if hindrance := self.hindrance():
+                return replace(case, obstacle=f"Its ops were measured one by one, as {hindrance}.")
         if not self.spent_s and "deadline" in causes:
             return replace(case, obstacle="The budget ran out while the worker that measures was starting.")
         if self.spent_s and (case.whole is None or "deadline" in causes):
@@ -147,7 +148,7 @@ class _Attempt:
         """Once at most, and only if there is the time and the memory for it."""
         case = self.case
         expected_s = whole_seconds(case.graph, case.forecast.time_ms().value, self.device)
-        if case.whole or self.is_over or expected_s > self.left_s or not self.fits():
+        if case.whole or self.is_over or expected_s > self.left_s or self.hindrance():
             return
         # The program itself is timed after its graph, and takes as long again.
         live = self.live if 2 * expected_s < self.left_s else None
@@ -157,9 +158,13 @@ class _Attempt:
         self.case = replace(case, whole=self.records.note(record))
         self.spent_s += record.spent_s
 
-    def fits(self) -> bool:
+    def hindrance(self) -> str | None:
+        """Why the step cannot be measured whole here, or None."""
+        if self.case.host and not self.case.host.resembles(local_host().python_ns):
+            return "the host that was asked for is unlike this machine"
         capacity_bytes = min(self.policy.memory_limit_bytes or math.inf, self.device.memory_bytes)
-        return footprint(self.case.forecast, self.device, capacity_bytes).headroom_bytes.low >= 0
+        fits = footprint(self.case.forecast, self.device, capacity_bytes).headroom_bytes.low >= 0
+        return None if fits else "it does not fit whole"
 
     def remember_deadline(self) -> None:
         failure = Failure("deadline", f"A budget of {self.allowance_s:.3g} s did not reach the tolerance.")

@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple, overload
 
 from lcm.cost import Cost
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
-from lcm.devices.hosts import HostLike, resolve_host
+from lcm.devices.hosts import Host, HostLike, resolve_host
 from lcm.errors import LcmError, unknown
 from lcm.files import PathLike
 from lcm.graph import Graph
 from lcm.model.bundle import Bundle, load_bundle
 from lcm.model.forecaster import Forecaster
+from lcm.model.v1 import BundleV1
 from lcm.predictor.costing import cost_from
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.fallback import Budget, narrow, prohibition
@@ -56,7 +57,7 @@ class Predictor:
         tolerance: float = 0.2,
         budget_s: float = 30,
         store: PathLike | Default | None = Default.STORE,
-        bundle: PathLike | Bundle | None = None,
+        bundle: PathLike | Bundle | BundleV1 | None = None,
         memory_limit_bytes: float | None = None,
         allow_ops: Collection[str] = (),
         host: HostLike | None = None,
@@ -67,12 +68,17 @@ class Predictor:
             Measurer, store=open_store(store), allow_ops=allow_ops, require_store=False
         )
         self._records = Records(self._measurer_for(spec))
-        self._asked_host, self._host = host, resolve_host(host, spec)
-        self._forecaster = Forecaster(bundle if isinstance(bundle, Bundle) else load_bundle(bundle))
+        self._set_host(host)
+        loaded = bundle if isinstance(bundle, Bundle | BundleV1) else load_bundle(bundle)
+        self._forecaster = Forecaster(loaded)
 
     @property
     def device(self) -> DeviceSpec:
         return self._records.measurer.device
+
+    @property
+    def host(self) -> Host:
+        return self._host
 
     @property
     def fallback(self) -> Fallback:
@@ -103,14 +109,15 @@ class Predictor:
         """A predictor with the same bundle and store, and another `device`, `host`, `fallback`,
         `tolerance`, `budget_s` or `memory_limit_bytes`."""
         sibling = copy.copy(self)
-        if changes.keys() & {"device", "host"}:
-            if "device" in changes:
-                sibling._records = Records(self._measurer_for(changes.pop("device")))
-            sibling._asked_host = changes.pop("host", self._asked_host)
-            sibling._host = resolve_host(sibling._asked_host, sibling.device)
+        moved = changes.keys() & {"device", "host"}
+        if "device" in changes:
+            sibling._records = Records(self._measurer_for(changes.pop("device")))
+        host = changes.pop("host", self._asked_host)
         for name in changes.keys() - vars(self._policy).keys():
             raise unknown("option", name, ["device", "host", *vars(self._policy)])
         sibling._policy = replace(self._policy, **changes)
+        if moved:
+            sibling._set_host(host)
         return sibling
 
     def predict(
@@ -166,6 +173,10 @@ class Predictor:
             )
         return self._stream(programs, step, errors)
 
+    def _set_host(self, host: HostLike | None) -> None:
+        may_launch = not prohibition(self.device, self._policy)
+        self._asked_host, self._host = host, resolve_host(host, self.device, may_launch=may_launch)
+
     def _stream(
         self, programs: Iterable[Any], step: dict[str, Any], errors: Errors
     ) -> Iterator[Cost | LcmError]:
@@ -214,8 +225,9 @@ class Predictor:
         graphs = [question.graph for question in questions]
         forecasts = self._forecaster.forecast(graphs, device, self._host)
         forbidden = prohibition(device, policy)
+        named = None if self._asked_host is None or device.kind == "cpu" else self._host
         cases = records.recall(
-            [Evidence(*pair, obstacle=forbidden) for pair in zip(graphs, forecasts, strict=True)]
+            [Evidence(*pair, obstacle=forbidden, host=named) for pair in zip(graphs, forecasts, strict=True)]
         )
         for question, case in zip(questions, cases, strict=True):
             if not forbidden:

@@ -32,8 +32,7 @@ class Records:
         for case, own in zip(cases, ops, strict=True):
             known = found[case.graph.step]
             case = case.with_ops(known[op.signature] for op in own if op.signature in known)
-            whole = known.get(case.graph.hash)
-            recalled.append(replace(case, whole=whole) if whole else case)
+            recalled.append(case.with_whole(known.get(case.graph.hash)))
         return recalled
 
     def note(self, record: Record) -> Record:
