@@ -32,7 +32,7 @@ DATA ?= $(shell $(BIN)/python -c 'from lcm.datasets.cache import default_folder;
 
 bundle: .venv/.models
 	rm -rf build/bundle
-	$(BIN)/lcm train --data '$(DATA)' --store data/measurements --studies --jobs 2 --out build/bundle
+	$(BIN)/lcm train --data '$(DATA)' --store data/measurements --store data/runs --jobs 2 --out build/bundle
 	cp build/bundle/bundle.json build/bundle/weights.safetensors lcm/model/shipped/
 
 $(BIN)/python:

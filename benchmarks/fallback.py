@@ -16,7 +16,7 @@ import numpy as np
 
 from lcm.cost.text import table
 from lcm.datasets.families import family_of
-from lcm.model.bundle import Bundle
+from lcm.model.bundle import load_bundle
 from lcm.model.forecaster import Forecaster
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.shortlist import shortlist
@@ -84,7 +84,7 @@ def main():
     )
     parser.add_argument("--bundle")
     options = parser.parse_args()
-    models = list(recorded_models(options.measurements, Bundle.load(options.bundle)))
+    models = list(recorded_models(options.measurements, load_bundle(options.bundle)))
     if not models:
         parser.exit(1, f"{options.measurements} has no CPU model whose ops were all measured alone.\n")
 

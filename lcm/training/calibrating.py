@@ -66,7 +66,7 @@ def needed_widening(error: np.ndarray, spread: np.ndarray) -> float:
 
 
 def device_errors(rows: Table) -> np.ndarray:
-    """For each step, the error that is the device's: of its time if the host keeps up, else of its kernels."""
+    """The device's error in each step: that of its time if the host keeps up, else of its kernels."""
     return np.where(rows["host_share"] < _MOST_HOST_SHARE, rows["error"], rows["kernels_error"])
 
 

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 import lcm
-from lcm.model.bundle import SHIPPED, Bundle
+from lcm.model.bundle import SHIPPED, load_bundle, shipped
 from lcm.model.calibration import conformal_quantile
+from lcm.model.setting import known_as
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def test_the_shipped_bundle_is_small_and_trained():
     assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 10e6
-    assert {"resnet", "vision_transformer"} <= set(Bundle.load().family_folds)
+    assert {"resnet", "vision_transformer"} <= set(shipped().family_folds)
 
 
 def test_the_released_format_gives_the_answer_that_it_gave():
@@ -27,9 +28,9 @@ def test_the_released_format_gives_the_answer_that_it_gave():
 
 def test_saving_and_loading_changes_nothing(tmp_path):
     state = torch.get_rng_state()
-    replace(Bundle.load()).save(tmp_path / "my bündle")
-    copy = Bundle.load(tmp_path / "my bündle")
-    assert (copy.hash, copy.calibration) == (Bundle.load().hash, Bundle.load().calibration)
+    replace(shipped()).save(tmp_path / "my bündle")
+    copy = load_bundle(tmp_path / "my bündle")
+    assert (copy.hash, copy.calibration) == (shipped().hash, shipped().calibration)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -51,8 +52,9 @@ def rewrite(folder, **changes):
         (lambda folder: (folder / "bundle.json").unlink(), "is no bundle"),
     ],
 )
-def test_damage_is_one_line(tmp_path, cli, damage, message):
-    damage(shutil.copytree(FORMATS / "bundle-v1", tmp_path / "bundle"))
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2"])
+def test_damage_is_one_line(tmp_path, cli, name, damage, message):
+    damage(shutil.copytree(FORMATS / name, tmp_path / "bundle"))
     result = cli("predict", FORMATS / "graph-v1.json", "--device", "a100", "--bundle", tmp_path / "bundle")
     assert (result.code, result.err.count("\n")) == (1, 1)
     assert message in result.err
@@ -60,14 +62,14 @@ def test_damage_is_one_line(tmp_path, cli, damage, message):
 
 def test_an_editor_may_have_saved_its_card_again(tmp_path):
     rewrite(shutil.copytree(FORMATS / "bundle-v1", tmp_path / "bundle"))
-    assert Bundle.load(tmp_path / "bundle").hash == Bundle.load(FORMATS / "bundle-v1").hash
+    assert load_bundle(tmp_path / "bundle").hash == load_bundle(FORMATS / "bundle-v1").hash
 
 
 def test_a_cpu_that_shares_only_its_name_is_not_taken_for_ours():
-    bundle = Bundle.load()
+    bundle = shipped()
     ours = next(device for device in bundle.devices if device.kind == "cpu")
-    assert bundle.known_as(replace(ours, fp32_tflops=ours.fp32_tflops * 1.05)) == ours
-    assert bundle.known_as(replace(ours, fp32_tflops=ours.fp32_tflops / 3)).name != ours.name
+    assert known_as(replace(ours, fp32_tflops=ours.fp32_tflops * 1.05), bundle.devices) == ours
+    assert known_as(replace(ours, fp32_tflops=ours.fp32_tflops / 3), bundle.devices).name != ours.name
 
 
 def test_a_conformal_bound_covers_nine_in_ten_even_from_few_errors():

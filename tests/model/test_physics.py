@@ -16,7 +16,7 @@ from lcm.analytic.work import work_of
 from lcm.cost import Estimate
 from lcm.devices import resolve_device
 from lcm.devices.catalogue import catalogue
-from lcm.model.bundle import Bundle
+from lcm.model.bundle import shipped
 from lcm.model.forecaster import Forecaster
 
 gpus = st.sampled_from(catalogue())
@@ -30,7 +30,7 @@ def meta(*shape, dtype=torch.float16):
 
 def forecast(device, program, *args):
     spec = resolve_device(device)
-    return Forecaster(Bundle.load()).forecast([lcm.capture(program, args, device=spec)], spec)[0]
+    return Forecaster(shipped()).forecast([lcm.capture(program, args, device=spec)], spec)[0]
 
 
 def block(batch, width=128):
@@ -74,7 +74,7 @@ def test_a_size_out_of_range_is_wider_and_says_so():
 
 @given(st.lists(st.sampled_from([0, 1, 8, 300]), max_size=5))
 def test_batched_answers_equal_single_ones(batches):
-    device, forecaster = resolve_device("a100"), Forecaster(Bundle.load())
+    device, forecaster = resolve_device("a100"), Forecaster(shipped())
     graphs = [lcm.capture(*block(batch), device=device) if batch else lcm.Graph() for batch in batches]
     for graph, together in zip(graphs, forecaster.forecast(graphs, device), strict=True):
         (alone,) = forecaster.forecast([graph], device)
@@ -125,7 +125,7 @@ def test_another_torch_version_is_wider_and_says_so():
     graphs = [
         replace(graph, target=replace(graph.target, torch_version=each)) for each in ("2.9.1", "2.19.0")
     ]
-    same, later = Forecaster(Bundle.load()).forecast(graphs, device)
+    same, later = Forecaster(shipped()).forecast(graphs, device)
     assert width(later) > width(same)
     assert [any("torch 2.9" in reason for reason in each.reasons) for each in (same, later)] == [False, True]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lcm
-from lcm.model.bundle import Bundle
+from lcm.model.bundle import shipped
 from lcm.model.forecaster import Forecaster
 from lcm.predictor import shortlist
 from lcm.profiling.store import Store
@@ -23,12 +23,12 @@ def fixed_spreads(monkeypatch):
     """These tests are of the policy, so they must not follow the shipped model's calibration."""
     forecast = Forecaster.forecast
 
-    def with_fixed_spreads(self, graphs, device):
+    def with_fixed_spreads(self, *question):
         return [
             replace(
                 one, step_spread=np.full(len(one.graph), 0.5), context_spread=0.05, host_ms=one.host_ms * 0
             )
-            for one in forecast(self, graphs, device)
+            for one in forecast(self, *question)
         ]
 
     monkeypatch.setattr(Forecaster, "forecast", with_fixed_spreads)
@@ -69,7 +69,7 @@ def test_the_ops_that_matter_most_are_measured_until_the_tolerance_is_reached(lo
     cost = local().predict(graph)
     assert (cost.time_ms.source, cost.uncertain) == ("mixed", False)
     assert cost.time_ms.relative_half_width <= 0.2
-    (forecast,) = Forecaster(Bundle.load()).forecast([graph], cost.device)
+    (forecast,) = Forecaster(shipped()).forecast([graph], cost.device)
     by_worth = sorted(
         shortlist.shortlist(forecast, cost.device), key=lambda one: one.expected_s / one.doubt_ms
     )
@@ -82,7 +82,7 @@ def test_the_ops_that_matter_most_are_measured_until_the_tolerance_is_reached(lo
 def test_a_measured_op_keeps_its_context_correction(local, mlp):
     graph = lcm.capture(*mlp(), device="ticker")
     predictor = local(fallback="always", **TOO_LARGE)
-    (forecast,) = Forecaster(Bundle.load()).forecast([graph], predictor.device)
+    (forecast,) = Forecaster(shipped()).forecast([graph], predictor.device)
     (gelu,) = (op for op in predictor.predict(graph).ops if op.name == "aten.gelu")
     correction = forecast.device_ms[gelu.id] / forecast.alone_ms[gelu.id]
     assert gelu.time_ms.value == pytest.approx(64 * 1024 * ELEMENT_MS * correction, rel=0.1)
@@ -94,7 +94,7 @@ def test_where_ops_cannot_reach_the_tolerance_the_step_is_measured_whole(local, 
     assert (cost.time_ms.source, cost.uncertain) == ("measured", False)
     assert cost.time_ms.value == pytest.approx(2 * 64 * (1024 + 256) * ELEMENT_MS, rel=0.1)
     assert {op.time_ms.source for op in cost.ops} == {"measured"}
-    assert cost.bundle_hash == Bundle.load().hash
+    assert cost.bundle_hash == shipped().hash
 
 
 def test_a_step_too_large_for_the_device_has_its_ops_measured_one_by_one(local, mlp, measured):

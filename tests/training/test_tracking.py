@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import lcm
-from lcm.model.bundle import Bundle
-from lcm.model.tracking import MlflowTracker
+from lcm.model.bundle import load_bundle
+from lcm.training.tracking import MlflowTracker
 
 mlflow = pytest.importorskip("mlflow")
 
@@ -77,11 +77,11 @@ def test_from_profile_to_train_to_predict_on_the_cpu(tmp_path, monkeypatch, cli)
     trained = cli("train", "--store", "costs.db", "--out", "bundle", *TINY)
     assert trained.code == 0, trained.err
 
-    bundle, client = Bundle.load("bundle"), mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    bundle, client = load_bundle("bundle"), mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("lcm").experiment_id])
     assert (run.info.status, run.data.params["steps"]) == ("FINISHED", "10")
     assert run.data.params["data_hash"] == bundle.provenance["data_hash"]
-    assert len(client.get_metric_history(run.info.run_id, "member-0/op_error")) == 10
+    assert len(client.get_metric_history(run.info.run_id, "member-0/kernel_loss")) == 10
     assert any(name.startswith("held-out/time/own_CPU") for name in run.data.metrics)
     files = {file.path for file in client.list_artifacts(run.info.run_id)}
     assert files == {"bundle", "calibration.png", "errors.png", "figures.json", "figures.txt"}
@@ -101,7 +101,7 @@ def test_a_server_registers_a_bundle_and_its_death_loses_no_run(
     mlflow.register_model(trained.out.split()[-1].rstrip("."), "costs")
     graph = lcm.capture(torch.relu, (torch.empty(64, 64),), device="a100")
     cost = lcm.Predictor(device="a100", bundle="models:/costs/1").predict(graph)
-    assert cost.bundle_hash == Bundle.load(tmp_path / "first").hash
+    assert cost.bundle_hash == load_bundle(tmp_path / "first").hash
     graph.save(tmp_path / "graph.json")
     (served,) = mlflow.pyfunc.load_model("models:/costs/1").predict(
         [{"graph": str(tmp_path / "graph.json"), "device": "a100"}]
@@ -120,7 +120,7 @@ def test_a_server_registers_a_bundle_and_its_death_loses_no_run(
     survived = cli("train", "--data", made_up_data, "--out", tmp_path / "second", *TINY)
     assert survived.code == 0
     assert "Training goes on" in survived.err
-    assert Bundle.load(tmp_path / "second").hash == cost.bundle_hash
+    assert load_bundle(tmp_path / "second").hash == cost.bundle_hash
 
     refused = cli("train", "--data", made_up_data, "--out", tmp_path / "third", *TINY)
     assert refused.code == 1

@@ -1,0 +1,50 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import lcm
+from lcm.devices import Host, resolve_device
+from lcm.devices.hosts import SERVER
+from lcm.profiling.record import Measurement, Record
+from lcm.profiling.store import Store
+
+PROBED = replace(SERVER, name="probed", measured=True)
+FAST = Host("fast", SERVER.python_ns / 2, SERVER.launch_us / 2)
+
+
+def graph(batch=8, wrap=lambda layer: layer):
+    with torch.device("meta"):
+        model = nn.Sequential(*(wrap(each) for each in [nn.Linear(1024, 1024), nn.GELU()] * 20)).half()
+        return lcm.capture(model, (torch.empty(batch, 1024).half(),), device="h100")
+
+
+def time_ms(program, host=None, store=None):
+    return lcm.predict(program, device="h100", host=host, store=store).time_ms
+
+
+def test_a_faster_host_shortens_only_a_step_that_waits_for_it():
+    small, large = graph(), graph(2**18)
+    assert time_ms(small, FAST).value / time_ms(small).value == pytest.approx(0.5, abs=0.08)
+    assert time_ms(large, FAST).value / time_ms(large).value == pytest.approx(1, abs=0.02)
+
+
+def test_the_default_host_allows_for_others_and_a_probed_one_is_narrower():
+    default, probed = time_ms(graph()), time_ms(graph(), PROBED)
+    assert default.value == probed.value
+    assert default.low < probed.low
+    assert default.relative_half_width > probed.relative_half_width
+
+
+def test_python_between_the_same_ops_costs_time():
+    nested = graph(wrap=lambda layer: nn.Sequential(nn.Sequential(nn.Sequential(layer))))
+    assert time_ms(nested).value > 1.1 * time_ms(graph()).value
+
+
+def test_a_stored_step_answers_for_its_own_host_and_not_for_another(tmp_path):
+    program, path = graph(), tmp_path / "costs.db"
+    measured = Measurement((7.0, 7.0, 7.0), live=True, host_python_ns=SERVER.python_ns)
+    Store(path).put(Record.of(program, resolve_device("h100"), {}, program.step, "wall", measured))
+    assert [time_ms(program, host, path).value for host in (None, PROBED)] == [7, 7]
+    assert time_ms(program, FAST, path) == time_ms(program, FAST)

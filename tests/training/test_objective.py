@@ -1,0 +1,101 @@
+"""Each loss teaches something that no other does, so each test trains once with it and once without."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import lcm
+from lcm.datasets.label import Label
+from lcm.devices import resolve_device
+from lcm.model.bundle import id_lookup
+from lcm.model.inputs import inputs_of
+from lcm.model.network import FAMILIES
+from lcm.profiling.record import Kernel
+from lcm.training import objective
+from lcm.training.examples import make_examples
+from lcm.training.fitting import Recipe, fit, new_network, shape_of
+from lcm.training.sampling import add_weights
+
+RECIPE = Recipe(steps=80, width=16, learning_rate=0.03, token_learning_rate=0.03)
+SIZES = np.arange(4, 20)
+SEEN = SIZES % 4 > 0
+
+
+@pytest.fixture(scope="module")
+def steps():
+    """A convolution and an activation, at many batch sizes, with nothing measured yet."""
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.Tanh()).half()
+        images = [torch.empty(32 * size, 64, 56, 56).half() for size in SIZES]
+    graphs = [lcm.capture(model, (each,), device="h100") for each in images]
+    device = resolve_device("h100")
+    return [
+        Label("made-up", "", "", "", device, "graph-replay", "2.11.0", each.step, each) for each in graphs
+    ]
+
+
+@pytest.fixture
+def learned(steps, monkeypatch):
+    """The outputs on the sizes left out, as (sizes, ops, ...): with the loss, and then without it."""
+
+    def outputs(loss, measure):
+        labels = [replace(step, **measure(size)) for step, size in zip(steps, SIZES, strict=True)]
+        examples = make_examples(labels)
+        add_weights(examples)
+        batch, tokens = examples.batch, examples.tokens_of(SEEN)
+        for weight in (objective.WEIGHTS[loss], 0):
+            monkeypatch.setitem(objective.WEIGHTS, loss, weight)
+            network = new_network(shape_of(batch, len(tokens), RECIPE), 0)
+            fit(network, batch, SEEN, id_lookup(tokens), RECIPE, 0)
+            output = network(inputs_of(batch, batch.sites_of(np.flatnonzero(~SEEN)), id_lookup(tokens)))
+            yield type(output)(*(each[0].unflatten(0, (-1, 2)).numpy() for each in output[:-2]), None, None)
+
+    return outputs
+
+
+def kernels(size, name="convolve_sgemm"):
+    return Kernel(0, name, 0.1 * size, 0.1 * size), Kernel(1, "tanh", 0.2 * size, 0.2 * size)
+
+
+def error(predicted, for_each_size):
+    return np.abs(predicted / np.multiply.outer(SIZES[~SEEN], for_each_size) - 1).mean()
+
+
+def test_kernels_teach_how_a_step_is_split(learned):
+    taught, untaught = learned("kernel", lambda size: {"kernels": kernels(size)})
+    assert error(taught.time_ms, [0.1, 0.2]) < 0.08 < 0.2 < error(untaught.time_ms, [0.1, 0.2])
+
+
+def test_totals_alone_teach_the_total(learned):
+    taught, untaught = learned("sum", lambda size: {"time_ms": 0.3 * size, "method": "kernels"})
+    assert error(taught.time_ms.sum(1), 0.3) < 0.08 < 0.5 < error(untaught.time_ms.sum(1), 0.3)
+
+
+def test_a_step_longer_than_its_kernels_teaches_the_idle_time(learned):
+    taught, untaught = learned("idle", lambda size: {"kernels": kernels(size), "time_ms": 0.33 * size})
+    assert error(taught.idle_ms.sum(1), 0.03) < 0.25 < 0.5 < error(untaught.idle_ms.sum(1), 0.03)
+
+
+def test_names_teach_the_family_of_kernel(learned):
+    outputs = learned("family", lambda size: {"kernels": kernels(size, "conv2d_grouped_direct_kernel")})
+    taught, untaught = (torch.tensor(each.family_logits[:, 0]).softmax(-1) for each in outputs)
+    assert taught[:, FAMILIES.index("direct")].min() > 0.9 > untaught[:, FAMILIES.index("direct")].max()
+
+
+def test_measured_workspaces_teach_the_peak(learned):
+    taught, untaught = learned(
+        "workspace", lambda size: {"kernels": kernels(size), "op_workspace_bytes": {0: int(1e8) * size}}
+    )
+    assert error(taught.workspace_bytes[:, 0], 1e8) < 0.15 < 0.5 < error(untaught.workspace_bytes[:, 0], 1e8)
+    assert not taught.workspace_bytes[:, 1].any()
+
+
+def test_errors_teach_the_spread(learned):
+    taught, untaught = learned(
+        "spread", lambda size: {"op_times_ms": {0: 0.2 * size * 2.0 ** (size % 3), 1: 0.1 * size}}
+    )
+    ratios = [np.exp(each.log_spread @ [1, -1]).mean() for each in (taught, untaught)]
+    assert ratios[0] > 3 > ratios[1]
