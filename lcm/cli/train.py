@@ -70,7 +70,7 @@ def command(
     seed: Annotated[int | None, Option(min=0, max=2**24, help="Default: the manifest's.")] = None,
     jobs: Annotated[int, Option(min=1, help="How many processes read graphs and train members.")] = 1,
     studies: Annotated[
-        bool, Option("--studies", help="Also train without message passing, and keep the studies.")
+        bool, Option("--studies", help="Also train an ensemble without message passing.")
     ] = False,
     tracking: Annotated[bool, Option(help="Log to ./mlflow.db, or to MLFLOW_TRACKING_URI.")] = True,
 ) -> None:

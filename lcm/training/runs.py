@@ -53,7 +53,7 @@ def run_training(
     except BaseException:
         tracker.abandon()
         raise
-    for name in trained.keys() & {LEFT_OUT_GPUS, NO_MESSAGES} if plan.ablation else ():
+    for name in trained.keys() & {LEFT_OUT_GPUS, NO_MESSAGES}:
         trained[name].bundle.save(out / "studies" / name)
     shutil.rmtree(folder, ignore_errors=True)
     return figures, tracker.finish(bundle, figures, examples, main.scores)
