@@ -125,8 +125,9 @@ def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
     groups, group = [tokens_of(*example, setting) for example in examples], np.array(member_of)
     precisions = np.array([precision for *_, precision in examples])[group]
     peak = np.array([peak_flops_per_ms(device, precision) for *_, precision in examples])[group]
+    shortfalls = np.array([priors.shortfall_of(work, device) for _, work, _ in examples])[group]
 
-    c = columns_of(ops, peak, rates_of(device), device.processors)
+    c = columns_of(ops, peak, shortfalls, rates_of(device), device.processors)
     least, expected = priors.term_bounds(c, precisions, setting)
     # On a GPU, rules give every workspace but those that cuDNN chooses for itself.
     chooses = [device.kind == "cpu" or work.kind in ("convolution", "rnn") for _, work, _ in examples]

@@ -65,10 +65,13 @@ class Columns(SimpleNamespace):
         self.tile_waste = computed / (batch * m * n)
 
 
-def columns_of(ops: Sequence[Op], peak_flops_per_ms: np.ndarray, rates: Rates, processors: int) -> Columns:
+def columns_of(
+    ops: Sequence[Op], peak_flops_per_ms: np.ndarray, shortfalls: np.ndarray, rates: Rates, processors: int
+) -> Columns:
     """With the shape of the product that each kernel really works through: `height`, `breadth`, `depth`."""
     c = Columns(ops)
     c.add_times(peak_flops_per_ms * rates.clock_share, rates)
+    c.lane_ms, c.launch_factor = c.lane_ms * shortfalls[:, 0], shortfalls[:, 1]
     c.in_channels = np.where(c.is_convolution > 0, c.k / np.maximum(c.window, 1), c.k)
     c.block_ms = c.block_elements / _BLOCK_THREADS * LATENCY_MS
     # cuDNN has kernels for depthwise filters and for groups of a few channels. Other groups run one by one.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lcm.analytic.work import Work
 from lcm.devices import DeviceSpec
 from lcm.model.features import LATENCY_MS, LAUNCH_MS, Columns, padding
 from lcm.model.rates import rates_of
@@ -12,6 +13,27 @@ from lcm.model.setting import Setting
 SYNC_MS = {"cuda": 0.012, "cpu": 0.0}
 """From a step's last kernel until the host knows that it has ended."""
 TRANSFER_BYTES_PER_MS = 10e6  # pageable memory over PCIe
+
+# By variant or else by kind: the instructions that torch's kernel takes for each that the work rule counts,
+# and its fixed time in launches. Rounded fits to the H100's runs, without the test families. They tell which
+# resource sets a kernel's pace, and so how its time carries over to a GPU with other proportions.
+_SHORTFALLS = {
+    **dict.fromkeys(["pointwise.broadcast", "pointwise.strided"], (2.8, 1)),
+    **dict.fromkeys(["pointwise.transposed", "copy.transposed", "resample.nearest"], (5.6, 1.5)),
+    **dict.fromkeys(["copy.strided", "copy.broadcast", "fill.random"], (2, 1.5)),
+    **dict.fromkeys(["copy.shuffled", "index.scatter"], (4, 2)),
+    **dict.fromkeys(["matmul", "convolution", "attention"], (1, 3)),
+    "copy.cat_strided.gathered": (4, 2),
+    "batch_stats": (1.4, 2.5),
+    "layer_norm": (4, 2),
+    "pool.average": (8, 1.5),
+    "pool.average.backward": (12, 1.5),
+    "pool.max": (5.6, 3),
+    "reduction": (2, 4),
+    "resample.interpolated": (8, 3),
+    "softmax": (1, 2),
+    "optimizer": (1, 3),
+}
 
 
 class Terms(NamedTuple):
@@ -23,6 +45,12 @@ class Terms(NamedTuple):
     lanes: np.ndarray
     extra: np.ndarray
     launch: np.ndarray
+
+
+def shortfall_of(work: Work, device: DeviceSpec) -> tuple[float, float]:
+    """Factors for the instructions and for the launches."""
+    names = (f"{work.variant}.{work.detail or 'backward' * work.backward}", work.variant, work.kind)
+    return next((_SHORTFALLS[name] for name in names if name in _SHORTFALLS and device.kind != "cpu"), (1, 1))
 
 
 def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +68,7 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
         cache=c.memory_ms * 0.45,
         lanes=c.lane_ms,
         extra=c.extra_ms + transfer_ms + latency_ms,
-        launch=launch_ms,
+        launch=launch_ms * c.launch_factor,
     )
     if device.kind == "cpu":  # its rates come from a short probe, and are no hard limit
         least_compute, least_memory = least_compute / 4, least_memory / 4

@@ -15,6 +15,7 @@ CURRENT_TORCH = (2, 9)
 
 EXPERTS = ("matmul", "convolution", "attention", "stream", "cpu")
 
+_EXPERT_OF = {"matmul": "matmul", "rnn": "matmul", "convolution": "convolution", "attention": "attention"}
 _ENGINE_VARIANTS = ("matmul.quantized", "matmul.experts", "attention.prefill", "attention.decode")
 _SAME_DEVICE = {"cpu": math.log(1.5), "cuda": math.log(1.1)}
 
@@ -45,7 +46,7 @@ class Tokens(NamedTuple):
 
 def tokens_of(name: str, work: Work, precision: str, setting: Setting) -> Tokens:
     device, era = setting.device, era_of(setting.torch_version)
-    expert = "cpu" if device.kind == "cpu" else work.kind if work.kind in EXPERTS else "stream"
+    expert = "cpu" if device.kind == "cpu" else _EXPERT_OF.get(work.kind, "stream")
     variant = ".".join(filter(None, [work.variant, "backward" * work.backward, work.detail]))
     if device.kind != "cpu" and precision == "bf16":  # a GPU runs both half precisions alike
         precision = "fp16"

@@ -11,8 +11,8 @@ from lcm.model.setting import EXPERTS, era_of
 from lcm.training.examples import Examples
 
 # Our own GPU labels are of torch's kernels as programs call them. NeuSight's sample a few kernels.
-_WORTH = {"own": 5.0, "neusight": 0.7}
-_CPU_WORTH = 0.35
+_WORTH = {"own": 5.0, "neusight": 1.3, "aiconfigurator": 1.3}
+_CPU_WORTH = 0.2
 _EXPERT_WORTH = {"convolution": 2.0, "attention": 2.0}
 
 
@@ -38,7 +38,8 @@ def add_weights(examples: Examples) -> None:
         batch.ops["expert"][batch.site_ops]
     ]
     _, kind = np.unique(
-        [f"{each.source} {each.device.kind} {each.alone}" for each in labels], return_inverse=True
+        [f"{each.source} {each.device.kind} {each.alone} {each.is_sweep}" for each in labels],
+        return_inverse=True,
     )
     scale = worth * (np.sqrt(np.bincount(kind, count)) / np.bincount(kind[graph], weight).clip(1e-9))[kind]
     batch.sites["weight"] = weight * scale[graph]
@@ -92,5 +93,6 @@ def _graph_weights(labels: list[Label]) -> list[float]:
     for label, kind, family in zip(labels, kinds, families, strict=True):
         # Old tables and compiled ones repeat the others' models. A sweep's sum says nothing new.
         worth = (0.6 if label.step.compile else 1) * (0.4 if kind[-1] else 1) * (not label.is_sweep)
+        worth *= _CPU_WORTH if label.device.kind == "cpu" else 1
         weights.append(worth * kind_sizes[kind] ** 0.5 / totals[kind] / family_sizes[family] ** 0.5)
     return weights

@@ -50,7 +50,8 @@ def graph_targets(label: Label, host_work: HostWork | None) -> GraphTargets:
     if host_work and waits_for_host(label):
         host_ms = HostModel().time(host_work, label.host or SERVER, kind).node_ms.sum()
         device_ms -= host_ms if kind == "cpu" else priors.SYNC_MS[kind]
-        if kind != "cpu" and (host_ms > _MOST_HOST_SHARE * device_ms or kernels_ms < _BUSY * time_ms):
+        busy_ms = kernels_ms if label.kernels else sum(label.op_times_ms.values()) or np.nan
+        if kind != "cpu" and (host_ms > _MOST_HOST_SHARE * device_ms or busy_ms < _BUSY * time_ms):
             device_ms = np.nan
     device_ms = device_ms if device_ms > time_ms / 10 else np.nan
     return GraphTargets(time_ms, beside_ms, device_ms, label.method != "kernels", kernels_ms)

@@ -88,7 +88,7 @@ def reduction(op: Op, work: Work) -> None:
     _set_rows(work, source, reduced)
     work.variant = f"reduction.{'outer' if work.access.transposed else 'inner'}"
     if name.startswith(("cum", "logcum")):
-        work.variant, work.block_elements = "reduction.scan", 16 * work.row_length  # a warp, or one thread
+        work.variant, work.block_elements = "reduction.scan", 4 * work.row_length  # a warp, or one thread
     work.lane_ops = source.numel * (12.0 if name.startswith(("var", "std")) else 3.0) + 64.0 * work.rows
 
 
@@ -98,7 +98,7 @@ def softmax(op: Op, work: Work) -> None:
     last = op.arg("dim") in (-1, len(source.shape) - 1)
     # Up to 1,024 elements a row stays in one warp's registers.
     work.variant = f"softmax.{('warp' if work.row_length <= 1024 else 'block') if last else 'spatial'}"
-    work.block_elements = work.row_length * (1 if last else 16)
+    work.block_elements = work.row_length * (1 if last else 4)
     work.lane_ops = 16.0 * work.rows * max(_next_power_of_two(min(work.row_length, 1024)), work.row_length)
     _copy_unless(is_contiguous(source), source, work)
 
@@ -121,7 +121,7 @@ def norm(op: Op, work: Work) -> None:
         work.rows = source.numel // work.row_length
         work.lane_ops += 128 * 48.0 * work.rows  # a block of 128 threads reduces each row, however short
     work.alignment_bytes = alignment_bytes(source.item_bytes, work.row_length)
-    work.block_elements = work.row_length
+    work.block_elements = work.row_length * (1 + work.backward)
     if work.backward:  # the weight's gradient reads both tensors again
         work.extra_bytes += 2 * source.touched_bytes
         work.launches += 1
