@@ -134,7 +134,7 @@ def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
     return groups, {
         "group": group,
         "expert": np.array([EXPERTS.index(each.expert) for each in groups])[group],
-        "features": features_of(c, setting),
+        "features": features_of(c, expected, setting),
         "summary": summaries_of(c, setting),
         "least_ms": least,
         "expected_ms": expected,

@@ -31,7 +31,8 @@ _COLUMNS = (
     *(name.removeprefix("access.") for name in _FROM_WORK),
     *("item_bytes", "first_bytes", "second_bytes", "new_bytes"),
     *("is_convolution", "is_attention", "is_fused", "is_bf16", "is_native_depthwise"),
-    *("is_dgrad", "is_wgrad", "is_old_attention", "is_depthwise"),
+    *("is_dgrad", "is_wgrad", "is_depthwise"),
+    *("is_flash", "is_efficient", "is_cudnn_attention"),
 )
 _read_work = attrgetter(*_FROM_WORK)
 
@@ -87,8 +88,8 @@ def columns_of(
     return c
 
 
-def features_of(c: Columns, setting: Setting) -> np.ndarray:
-    """(ops, features), each within about -2 to 2."""
+def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.ndarray:
+    """(ops, features), each within about -2 to 2. `expected_ms` has the terms of the prior."""
     device, step = setting.device, setting.step
     cache, processors = device.cache_bytes, device.processors
     scaled = logarithms(
@@ -155,6 +156,7 @@ def features_of(c: Columns, setting: Setting) -> np.ndarray:
         (np.ceil(c.height / 16), 0, 4),
         (np.ceil(c.height / 64), 0, 3),
         *((c.waves[:, tile], -5, 4) for tile in (0, 2, 3)),
+        *((term / expected_ms.max(1), -4, 0) for term in expected_ms.T),
     )
     fills = tile_fills(
         *((c.height, tile) for tile in (64, 128, 256)),
@@ -222,6 +224,7 @@ def _numbers(op: Op) -> tuple[float, ...]:
         *(work.kind == "convolution", work.kind == "attention", work.kind == "fused"),
         *(work.dtype == "bfloat16", work.variant == "convolution.depthwise_native"),
         *(work.detail == "dgrad", work.detail == "wgrad"),
-        work.variant in ("attention.flash", "attention.efficient") and work.detail != "cudnn",
         work.variant.startswith("convolution.depthwise"),
+        work.variant == "attention.flash" and work.detail != "cudnn",
+        *(work.variant == "attention.efficient", work.detail == "cudnn"),
     )

@@ -22,7 +22,8 @@ _SHORTFALLS = {
     **dict.fromkeys(["pointwise.transposed", "copy.transposed", "resample.nearest"], (5.6, 1.5)),
     **dict.fromkeys(["copy.strided", "copy.broadcast", "fill.random"], (2, 1.5)),
     **dict.fromkeys(["copy.shuffled", "index.scatter"], (4, 2)),
-    **dict.fromkeys(["matmul", "convolution", "attention"], (1, 3)),
+    **dict.fromkeys(["matmul", "convolution"], (1, 3)),
+    "attention": (1, 2),
     "copy.cat_strided.gathered": (4, 2),
     "batch_stats": (1.4, 2.5),
     "layer_norm": (4, 2),
@@ -74,6 +75,8 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
         least_compute, least_memory = least_compute / 4, least_memory / 4
     else:
         expected = _on_a_gpu(expected, c, precisions, device)
+        if (attention := c.is_flash + c.is_efficient + c.is_cudnn_attention > 0).any():
+            expected = Terms(*np.where(attention, _attention(expected, c, device), expected))
     least = Terms(
         compute=c.compute_ms * rates.clock_share * least_compute,
         memory=c.memory_ms * least_memory,
@@ -95,7 +98,7 @@ def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSp
     plain, convolution = precisions == "fp32", c.is_convolution > 0
     dense = convolution & (c.is_depthwise == 0) & ~plain
     unaligned = c.alignment_bytes < 16
-    old = ~plain & ((c.is_old_attention > 0) | (unaligned & ~convolution) | (dense & (c.batch > 1)))
+    old = ~plain & ((unaligned & ~convolution) | (dense & (c.batch > 1)))
     old_ms = 1.2 * c.matrix_flops * c.item_bytes / 2 / rates_of(device).old_matrix_flops
     compute_ms = np.maximum(terms.compute, old * old_ms) * _waste(c)
     if (device.compute_capability or (0, 0)) > (8, 0):  # half of the fp32 lanes also do the integer work
@@ -108,6 +111,38 @@ def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSp
         lanes=np.maximum(terms.lanes * _depthwise_factor(c), c.block_ms),
         extra=terms.extra * np.where(as_matmul, 0.3, 1) + reordered * 2 * c.memory_ms,
         launch=terms.launch + (2 * reordered + c.odd_groups * c.batch / 2) * LAUNCH_MS,
+    )
+
+
+def _attention(terms: Terms, c: Columns, device: DeviceSpec) -> Terms:
+    """torch's three libraries, tile by tile. The factors are rounded fits to the H100's runs."""
+    backward, efficient, cudnn = c.backward > 0, c.is_efficient > 0, c.is_cudnn_attention > 0
+    tile = np.where(efficient, 64, 128)
+    queries, keys, head = (size * padding(size, to) for size, to in ((c.m, tile), (c.n, tile), (c.k, 32)))
+    # A single query is packed with those that share its keys, and its keys are split among blocks.
+    decodes = (c.m == 1) & ~backward & ~efficient
+    scores = c.batch / np.where(decodes, c.groups, 1) * queries
+    scores *= np.where(c.causal > 0, (np.minimum(queries, keys) + tile) / 2, keys)
+    flops = 4 * scores * np.where(backward, 2.5, 1)  # for each element of a head
+    matrix_ms = flops * head * c.compute_ms / np.maximum(c.matrix_flops, 1)
+    # The softmax costs as much as 64 more elements, at the SMs' own pace. fp32 takes several passes.
+    passes = np.where(c.item_bytes == 4, 4, 1)
+    element_ms = flops * passes / rates_of(device).old_matrix_flops
+    old_ms = element_ms * (head + 64) * np.where(efficient, np.where(backward, 4.5, 3), 1.5)
+    compute_ms = np.where(cudnn, 1.3 * matrix_ms + 54 * element_ms, np.maximum(1.1 * matrix_ms, old_ms))
+
+    # A block walks through all keys, or in the backward pass all queries, however idle the others are.
+    turns = np.where(backward, queries, keys) / 64 * (head + 64) / 192 * passes
+    splits = decodes | ((c.is_flash > 0) & ~backward & (c.first_transposed == 0))  # not with dropout
+    turn_ms = np.where(backward, 0.003 + 0.003 * efficient, np.where(cudnn, 0.0008, 0.002))
+    # The queries' gradient is summed in fp32, and shared keys get a gradient for each head first.
+    summed_bytes = (
+        backward * ~efficient * (11 * c.m + 6 * c.n * (c.groups > 1)) * c.batch * c.k * c.item_bytes
+    )
+    return terms._replace(
+        compute=compute_ms,
+        lanes=np.where(splits, np.minimum(turns, 4), turns) * turn_ms,
+        extra=summed_bytes * c.memory_ms / c.moved_bytes,
     )
 
 

@@ -1,7 +1,9 @@
 """Gathering the labels that a run trains or is tested on."""
 
+import zlib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ from lcm.errors import LcmError
 
 _OPS_A_TABLE = {"gemm-*": 8000, "ops-linear-*": 2500, "ops-bmm-*": 2000, "ops-*": 500, "*": 2000}
 """The public tables are dense samples of few kernels, so more rows teach no more. The first match counts."""
+_ONE_MODEL_IN = {"infer-*-pt240-*": 3, "infer-*-dynamo": 3, "train-amp-*": 2, "*": 1}
+"""These of timm's tables repeat the others' models, and reading all their graphs would double a rebuild."""
 _LEAST_EVENT_MS = 0.15
 """Under this, much of what an event pair reads around one eager call is the host's time."""
 
@@ -25,8 +29,10 @@ def gather(data: Path | None, stores: Sequence[Path], manifest: Manifest) -> lis
         folder = data or default_folder()
         if not table_paths(folder):
             raise LcmError(f"There are no labels in {folder}. Make some with `lcm import`, or pass --store.")
-        found = load_labels(folder, wanted=manifest.uses, ops_per_table=_most_ops, seed=manifest.seed)
-        labels += [label for label in found if not _times_the_host(label)]
+        found = load_labels(
+            folder, wanted=manifest.uses, ops_per_table=partial(_by_table, _OPS_A_TABLE), seed=manifest.seed
+        )
+        labels += [label for label in found if _is_sampled(label) and not _times_the_host(label)]
     for store in stores:
         labels += labels_from_store(store)
     if not labels:
@@ -34,8 +40,13 @@ def gather(data: Path | None, stores: Sequence[Path], manifest: Manifest) -> lis
     return labels
 
 
-def _most_ops(table: str) -> int:
-    return next(count for pattern, count in _OPS_A_TABLE.items() if fnmatchcase(table, pattern))
+def _by_table(counts: dict[str, int], table: str) -> int:
+    return next(count for pattern, count in counts.items() if fnmatchcase(table, pattern))
+
+
+def _is_sampled(label: Label) -> bool:
+    """By the model's name, so that the tables keep the same models and share their graphs."""
+    return label.alone or zlib.crc32(label.name.encode()) % _by_table(_ONE_MODEL_IN, label.table) == 0
 
 
 def _times_the_host(label: Label) -> bool:
