@@ -61,7 +61,7 @@ def command(
         Option("--from", metavar="BUNDLE", help="Fine-tune this bundle, or 'default', on your devices."),
     ] = None,
     steps: Annotated[
-        int | None, Option(min=1, help="For each member. Default: 2000, or 200 with --from.")
+        int | None, Option(min=1, help="For each member. Default: 1800, or 200 with --from.")
     ] = None,
     folds: Annotated[
         int | None, Option(min=2, max=20, help="The folds, and so the members. Default: 5.")

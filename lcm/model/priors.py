@@ -26,7 +26,11 @@ _SHORTFALLS = {
     "attention": (1, 2),
     "copy.cat_strided.gathered": (4, 2),
     "batch_stats": (1.4, 2.5),
-    "layer_norm": (4, 2),
+    "group_norm": (22, 1.3),
+    "group_norm.backward": (30, 1.5),
+    "layer_norm": (3.5, 1.3),
+    "layer_norm.centred": (7, 1.5),
+    "layer_norm.scalar": (22, 2.5),
     "pool.average": (8, 1.5),
     "pool.average.backward": (12, 1.5),
     "pool.max": (5.6, 3),
@@ -110,8 +114,15 @@ def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSp
         compute=compute_ms,
         lanes=np.maximum(terms.lanes * _depthwise_factor(c), c.block_ms),
         extra=terms.extra * np.where(as_matmul, 0.3, 1) + reordered * 2 * c.memory_ms,
-        launch=terms.launch + (2 * reordered + c.odd_groups * c.batch / 2) * LAUNCH_MS,
+        launch=terms.launch + (2 * reordered + _looping(c) * c.batch) * LAUNCH_MS,
     )
+
+
+def _looping(c: Columns) -> np.ndarray:
+    """The launches to expect for each group of a convolution, since cuDNN may run them one by one."""
+    depthwise = np.where(((c.n > 1) & (c.stride > 1)) | (c.window > 100), 2, 0)
+    dense = np.where((c.item_bytes == 4) & (c.window > 1), 0.3, 1.5)
+    return c.odd_groups * np.where(c.is_depthwise > 0, depthwise, dense)
 
 
 def _attention(terms: Terms, c: Columns, device: DeviceSpec) -> Terms:

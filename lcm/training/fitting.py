@@ -43,13 +43,13 @@ _DROPOUT = (
 class Recipe:
     """Everything that decides a training run, given its data."""
 
-    steps: int = 3000
+    steps: int = 1800
     folds: int = 5
     seed: int = 0
     width: int = 128
     depth: int = 2
     graphs_a_step: int = 12
-    kernels_a_step: int = 1536
+    kernels_a_step: int = 2048
     learning_rate: float = 4e-3
     token_learning_rate: float = 6e-3
     weight_decay: float = 0.05

@@ -121,7 +121,13 @@ def norm(op: Op, work: Work) -> None:
         work.rows = source.numel // work.row_length
         work.lane_ops += 128 * 48.0 * work.rows  # a block of 128 threads reduces each row, however short
     work.alignment_bytes = alignment_bytes(source.item_bytes, work.row_length)
-    work.block_elements = work.row_length * (1 + work.backward)
+    work.block_elements = work.row_length
+    if work.variant == "group_norm":
+        work.block_elements *= not work.backward  # the backward pass has a block for each channel
+    elif work.row_length % 4:  # The fast kernel loads four elements at once.
+        work.detail, work.block_elements = "scalar", 3 * work.row_length
+    elif work.backward or "rms" not in op.name:
+        work.detail, work.block_elements = "centred", 3 * work.row_length // 2
     if work.backward:  # the weight's gradient reads both tensors again
         work.extra_bytes += 2 * source.touched_bytes
         work.launches += 1
