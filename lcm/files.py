@@ -74,6 +74,11 @@ def read_json(path: PathLike, what: str, limit_bytes: int) -> Any:
         raise LcmError(f"The {what} {path} is cut off, damaged or not JSON: {first_line(error)}.") from error
 
 
+def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a JSON object as a frozen record takes them."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
 def read_toml(path: PathLike, what: str) -> dict[str, Any]:
     try:
         return tomllib.loads(read_bytes(path, what, 2**20).decode("utf-8-sig"))

@@ -15,7 +15,7 @@ import torch
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, read_bytes, read_json, write_atomically
+from lcm.files import PathLike, check_version, read_bytes, read_json, with_tuples, write_atomically
 from lcm.model import registry
 from lcm.model.calibration import Calibration, Line, Spreads
 from lcm.model.coverage import Coverage
@@ -206,8 +206,8 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
     if not 0 < shape.depth <= 64:
         raise ValueError("it has over 64 layers")
     state = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
-    coverage = {
-        name: _tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()
+    coverage: dict[str, Any] = {
+        name: with_tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()
     }
     coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed")}
     calibration, *fold_calibrations = map(_calibration, card["calibrations"])
@@ -216,7 +216,7 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
         tokens=tuple(card["tokens"]),
         coverage=Coverage(**coverage),
         calibration=calibration,
-        devices=tuple(DeviceSpec(**_tuples(each)) for each in card["devices"]),
+        devices=tuple(DeviceSpec(**with_tuples(each)) for each in card["devices"]),
         family_folds=card["family_folds"],
         op_folds=card["op_folds"],
         fold_calibrations=tuple(fold_calibrations),
@@ -226,14 +226,10 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
 
 def _calibration(fields: dict[str, Any]) -> Calibration:
     def each(kind: type, name: str) -> dict[str, Any]:
-        return {key: kind(**_tuples(value)) for key, value in fields[name].items()}
+        return {key: kind(**with_tuples(value)) for key, value in fields[name].items()}
 
-    host = HostModel(**_tuples(fields["host"]))
+    host = HostModel(**with_tuples(fields["host"]))
     return Calibration(each(Line, "ops"), each(Line, "steps"), each(Spreads, "kinds"), host)
-
-
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def _digest(card: dict[str, Any], weights: bytes) -> str:

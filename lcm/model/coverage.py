@@ -71,7 +71,7 @@ def widening(
     variance = unbacked * UNBACKED_SPREAD**2
     # For each sentence: the groups that it concerns, and the words that fill its gap.
     found: dict[tuple[str, str], tuple[np.ndarray, dict[str, None]]] = {}
-    for group in np.flatnonzero(~unbacked):
+    for group in np.flatnonzero(~unbacked).tolist():
         for spread, start, words, end in _novelties(groups[group], coverage, seen, setting):
             variance[group] += spread**2
             concerned, fillers = found.setdefault((start, end), (np.zeros(len(groups), bool), {}))

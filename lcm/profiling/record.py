@@ -13,6 +13,7 @@ from lcm.cost import Estimate
 from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find
 from lcm.errors import LcmError, first_line
+from lcm.files import with_tuples
 from lcm.graph import Graph, Op, Step
 from lcm.graph.format import dumps, from_document, op_from_document
 from lcm.graph.op import to_json
@@ -260,7 +261,7 @@ def outcome_to_json(outcome: Measurement | Failure) -> str:
 
 
 def outcome_from_json(text: str) -> Measurement | Failure:
-    values = _tuples(json.loads(text))
+    values = with_tuples(json.loads(text))
     if "cause" in values:
         return Failure(**_known(Failure, values))
     values = _known(Measurement, values)
@@ -305,7 +306,7 @@ def spec_to_json(device: DeviceSpec) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from_json(text: str) -> DeviceSpec:
-    values = _known(DeviceSpec, _tuples(json.loads(text)))
+    values = _known(DeviceSpec, with_tuples(json.loads(text)))
     if "inline_ecc" not in values and (listed := find(str(values.get("name")))):  # Version 1 lacked it.
         values["inline_ecc"] = listed.inline_ecc
     return DeviceSpec(**values)
@@ -323,7 +324,3 @@ def _values(record: Any) -> dict[str, Any]:
 def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
     """A later release may add a field without raising the format's version."""
     return {item.name: values[item.name] for item in fields(kind) if item.name in values}
-
-
-def _tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}

@@ -67,7 +67,8 @@ def needed_widening(error: np.ndarray, spread: np.ndarray) -> float:
 
 def device_errors(rows: Table) -> np.ndarray:
     """The device's error in each step: that of its time if the host keeps up, else of its kernels."""
-    return np.where(rows["host_share"] < _MOST_HOST_SHARE, rows["error"], rows["kernels_error"])
+    of_time: np.ndarray = rows["error"]
+    return np.where(rows["host_share"] < _MOST_HOST_SHARE, of_time, rows["kernels_error"])
 
 
 def _facts(examples: Examples) -> Table:

@@ -19,7 +19,7 @@ from lcm.training.examples import Examples
 from lcm.training.fitting import Recipe
 from lcm.training.holdout import Holdout, make_holdout
 from lcm.training.sampling import add_weights
-from lcm.training.scoring import Scores, consult_on, score
+from lcm.training.scoring import Consultation, Scores, consult_on, score
 from lcm.training.transfer import Transfer
 from lcm.training.workers import Job, Report, train_members
 
@@ -92,7 +92,8 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     members = iter(
         train_members(examples.batch, [job for own in jobs.values() for job in own], folder, workers, report)
     )
-    bundles, asked = {}, {}
+    bundles: dict[str, Bundle] = {}
+    asked: dict[str, list[Consultation]] = {}
     for name, own in jobs.items():
         chosen = usable & ~plan.strangers if name == LEFT_OUT_GPUS else usable
         network, coverage = Network.join([next(members) for _ in own]), coverage_of(examples, chosen)
@@ -115,9 +116,9 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
         transfer = Transfer.measure(*away)
         bundles = {name: transfer.applied_to(bundle) for name, bundle in bundles.items()}
         trained[LEFT_OUT_GPUS] = Trained(bundles[LEFT_OUT_GPUS], transfer.scores(*away), holdout.left_out)
-    for name, own in asked.items():
-        if own:
-            trained[name] = Trained(bundles[name], score(bundles[name], examples, own), holdout.left_out)
+    for name, bundle in bundles.items():
+        if asked.get(name):
+            trained[name] = Trained(bundle, score(bundle, examples, asked[name]), holdout.left_out)
     return trained
 
 

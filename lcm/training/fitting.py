@@ -59,9 +59,9 @@ class Recipe:
 
 
 def shape_of(batch: Batch, token_count: int, recipe: Recipe) -> Shape:
-    sizes = (batch.ops[name].shape[1] for name in ("features", "summary"))
     return Shape(
-        *sizes,
+        features=batch.ops["features"].shape[1],
+        summary_features=batch.ops["summary"].shape[1],
         tokens=token_count,
         width=recipe.width,
         depth=recipe.depth,

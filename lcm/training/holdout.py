@@ -50,7 +50,7 @@ def make_holdout(
     own = _own_signatures(examples)
     fold[alone] = own[alone] % folds
     op_folds = _op_folds(examples, fold, usable) if op_folds is None else op_folds
-    for index in np.flatnonzero(alone) if op_folds else ():
+    for index in np.flatnonzero(alone).tolist() if op_folds else ():
         if owned := op_folds.get(labels[index].device.name):
             fold[index] = owned.get(f"{own[index]:x}", fold[index])
 

@@ -28,7 +28,7 @@ def losses_of(batch: Batch, draw: Draw, inputs: Inputs, output: Output) -> dict[
     """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
     count = len(draw.kernels)
     loose, summed = (
-        Output(*(each[0, rows] for each in output[:-2]), *output[-2:])
+        Output._make([*(each[0, rows] for each in output[:-2]), *output[-2:]])
         for rows in (slice(count), slice(count, None))
     )
     losses = {"departure": output.departure}

@@ -21,7 +21,7 @@ from lcm.graph import Graph
 from lcm.model.assessment import Assessment, Opinion, assess, consult
 from lcm.model.batch import Batch, Table, select, stack
 from lcm.model.bundle import Bundle
-from lcm.model.forecast import Forecast, spread_estimate
+from lcm.model.forecast import Forecast
 from lcm.model.forecaster import answers_of, forecast_of
 from lcm.predictor.footprint import footprint
 from lcm.training.examples import Examples, costed_graph
@@ -180,20 +180,19 @@ def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> S
     # An op alone waits for no host, so its sites say all.
     site_ms = opinion.time_ms + opinion.idle_ms * batch.graphs["counts_idle"][graph]
     spread = by_graph(assessment.step_spread)
-    alone = map(
-        spread_estimate, np.bincount(graph, site_ms).tolist(), spread.tolist(), ["predicted"] * len(chunk)
-    )
-    steps, timed = [StepScore(each.value, each.low, each.high) for each in alone], {}
+    bounds = np.bincount(graph, site_ms) * np.exp(np.outer([0, -1, 1], spread))
+    steps, timed = [StepScore(*each) for each in bounds.T.tolist()], {}
     answers = [] if batch.graphs["alone"].all() else answers_of(batch, assessment)
     for at, (label, index) in enumerate(zip(labels, chunk, strict=True)):
         if outline := examples.outlines[index]:
+            structure, host_work = outline
             # A step's time needs none of the graph's nodes, and reading them all again would take minutes.
             nodes = (
                 costed_graph(label)
                 if label.peak_memory_bytes or label.op_times_ms
                 else Graph(step=label.step)
             )
-            forecast = forecast_of(bundle, nodes, *outline, answers[at], setting.device, SERVER)
+            forecast = forecast_of(bundle, nodes, structure, host_work, answers[at], setting.device, SERVER)
             steps[at] = step_score(label, forecast)
             if label.op_times_ms:
                 timed[at] = forecast

@@ -9,6 +9,7 @@ import torch
 
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
+from lcm.files import with_tuples
 from lcm.graph import Graph
 from lcm.model.calibration import UNCHECKED_PEAK_SPREAD, Line
 from lcm.model.coverage import Coverage, widening
@@ -43,12 +44,7 @@ class BundleV1:
         self._family_folds, self._fold_spreads = card["family_folds"], card["fold_spreads"]
         self._messages = card["shape"]["message_passing"]
         self._ids = {token: index for index, token in enumerate(card["tokens"]) if index}
-        self.known_devices = [
-            DeviceSpec(
-                **{name: tuple(each) if isinstance(each, list) else each for name, each in spec.items()}
-            )
-            for spec in card["devices"]
-        ]
+        self.known_devices = [DeviceSpec(**with_tuples(fields)) for fields in card["devices"]]
         self._weights = {
             name: torch.stack([tensors[f"{member}.{name}"] for member in range(card["members"])])
             for name in (key.removeprefix("0.") for key in tensors if key.startswith("0."))
@@ -67,7 +63,9 @@ class BundleV1:
     def forecast(self, graph: Graph, device: DeviceSpec, host: Host) -> Forecast:
         device, structure = known_as(device, self.known_devices), structure_of(graph, split=False)
         spreads = self._calibration["spreads"].get(device.kind, _UNCALIBRATED)
-        by_site, reasons, memory_factor = {}, {}, 1.0
+        by_site: dict[str, np.ndarray] = {}
+        reasons: dict[str, np.ndarray] = {}
+        memory_factor = 1.0
         if structure.ops:
             setting = Setting(device, graph.step, graph.target.torch_version)
             by_site, reasons, memory_factor = self._sites(structure, setting, spreads)

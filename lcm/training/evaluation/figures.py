@@ -28,11 +28,11 @@ DEVICE_BOUND = 0.8
 _TOLERANCE = 0.2
 """The predictor's default."""
 _OP_CLASSES = {
-    "matmuls": ["matmul"],
-    "convolutions": ["convolution"],
-    "attention": ["attention"],
-    "norms": ["norm"],
-    "pools": ["pool"],
+    "matmuls": "matmul",
+    "convolutions": "convolution",
+    "attention": "attention",
+    "norms": "norm",
+    "pools": "pool",
 }
 _PEAK_BASELINES = ("replay alone", "replay + formulas")
 _RANDOM_SETS, _SET_SIZE = 100, 20
@@ -92,9 +92,10 @@ def figures_of(
                 _memory_row(*each) for each in split(suite, select(own, np.isfinite(own["peak_error"])))
             ]
             figures[PICKS] += _pick_rows(examples, timed) if suite == TIMM_EAGER else []
-        classes = {f"{suite}, {name}": np.isin(calls["kind"], kinds) for name, kinds in _OP_CLASSES.items()}
-        for name, chosen in ({suite: slice(None)} | (classes if suite.startswith("own GPU") else {})).items():
-            figures[OPS] += [_op_row(*each) for each in split(name, select(calls, chosen))]
+        figures[OPS] += [_op_row(*each) for each in split(suite, calls)]
+        for name, kind in _OP_CLASSES.items() if suite.startswith("own GPU") else ():
+            chosen = select(calls, calls["kind"] == kind)
+            figures[OPS] += [_op_row(*each) for each in split(f"{suite}, {name}", chosen)]
         if (measured := np.isfinite(sites["workspace_bytes"])).any():
             figures[WORKSPACES].append(_workspace_row(suite, select(sites, measured)))
     return {title: table for title, table in figures.items() if table}
