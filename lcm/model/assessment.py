@@ -13,9 +13,10 @@ from lcm.model.inputs import inputs_of
 from lcm.model.priors import formula_ms
 from lcm.model.setting import EXPERTS, Setting
 
-OP_RISKS = ("spread", "novelty", "excess", "cliff")
+OP_RISKS = ("spread", "novelty", "excess", "cliff", "scarcity")
 """The error that training met on such ops, how unlike all of them this one is, how much of its time the
-roofline does not explain, and how far apart the kernels are that the library may choose."""
+roofline does not explain, how far apart the kernels are that the library may choose, and how few such
+kernels were timed."""
 STEP_RISKS = ("summed spread", "independent spread", "novelty")
 """The ops' spreads by their share of the time, were their errors to add up and were they independent."""
 
@@ -49,19 +50,27 @@ def consult(bundle: Bundle, batch: Batch) -> Opinion:
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):  # the caller may be inside autocast
         inputs = inputs_of(batch, np.arange(len(batch.site_ops)), bundle.ids_of)
         output = bundle.network(inputs)
-        times = torch.stack([output.time_ms, output.alone_ms, output.idle_ms + 1e-12]).log().mean(1).exp()
-        time_ms, alone_ms, idle_ms = times.double().numpy()
+        times = torch.stack([output.time_ms, output.alone_ms, output.idle_ms + 1e-12]).log()
+        time_ms, alone_ms, idle_ms = _trimmed_mean(times).exp().double().numpy()
         novelty = bundle.network.novelty(inputs, output.embedding).mean(0)[inputs.sites["op"]]
         cliff = (output.family_logits.softmax(-1) * output.family_shifts.square()).sum(-1).sqrt()
         cliff *= 1 - output.floor_ms / output.time_ms
         spread, workspace = output.log_spread.mean(0).exp(), output.workspace_bytes.median(0).values
     excess = np.abs(np.log(alone_ms / batch.ops["roofline_ms"][batch.site_ops])).clip(max=3)
-    risks = np.column_stack([spread, novelty + 1e-3, excess + 0.3, cliff.mean(0) + 0.05])
+    scarcity = np.array([*map(bundle.coverage.scarcity, batch.groups)])[batch.ops["group"][batch.site_ops]]
+    risks = np.column_stack([spread, novelty + 1e-3, excess + 0.3, cliff.mean(0) + 0.05, scarcity])
     # Where nothing is learned, the rule's answer stands to the byte.
     learned = batch.ops["learns_workspace"][batch.site_ops]
     return Opinion(
         time_ms, alone_ms, idle_ms, np.where(learned, workspace, batch.sites["workspace_bytes"]), risks
     )
+
+
+def _trimmed_mean(values: torch.Tensor) -> torch.Tensor:
+    """Over the members. Far from its labels one may stray a long way, so the two outermost do not count."""
+    if (members := values.shape[1]) < 4:
+        return values.mean(1)
+    return (values.sum(1) - values.amax(1) - values.amin(1)) / (members - 2)
 
 
 def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> Assessment:

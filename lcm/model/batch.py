@@ -140,6 +140,7 @@ def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
         "expected_ms": expected,
         "input_shares": (np.array([c.first_bytes, c.second_bytes]) / c.moved_bytes).T.astype("f4"),
         "slack": np.log2(device.cache_bytes / c.moved_bytes).astype("f4"),
+        "cliff_depth": np.array([priors.cliff_depth(each.expert, step) for each in groups], "f4")[group],
         "learns_workspace": np.array(chooses)[group],
         "moved_bytes": c.moved_bytes.astype("f4"),
         "flops": np.where(c.matrix_flops > 0, c.matrix_flops, c.lane_ops).astype("f4"),

@@ -34,6 +34,8 @@ class Coverage:
     """The device and architecture tokens with enough labels behind them."""
     timed: frozenset[str] = frozenset()
     """Those of them with enough labels of single kernels. Sums say little of any one."""
+    kernel_counts: dict[str, int] = field(default_factory=dict)
+    """How many distinct calls were timed one by one, by `Tokens.kernel`."""
     sizes_ms: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The range of roofline times that training saw, by precision token."""
     torch_releases: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -42,6 +44,10 @@ class Coverage:
     """Added for one minor release of torch. It grows with the square root of their number."""
     transfer: dict[str, float] = field(default_factory=dict)
     """What left-out GPUs needed, by "LEVEL/EXPERT/op" or "LEVEL/EXPERT/step"."""
+
+    def scarcity(self, tokens: Tokens) -> float:
+        """The network learns few labels by heart, so its error on those understates that on others."""
+        return (self.kernel_counts.get(tokens.kernel, 0) / 1000 + 0.05) ** (-1 / 3)
 
     def transfer_spread(self, tokens: Tokens, known: Container[str], use: str) -> float:
         if tokens.device in known:
@@ -77,7 +83,7 @@ def widening(
             concerned, fillers = found.setdefault((start, end), (np.zeros(len(groups), bool), {}))
             concerned[group], fillers[words] = True, None
     reasons = {
-        f"{start} {', '.join(list(fillers)[:4])}{end}": concerned[group_of]
+        f"{start} {_listed(list(fillers)[:4])}{end}": concerned[group_of]
         for (start, end), (concerned, fillers) in found.items()
     }
 
@@ -123,6 +129,10 @@ def _novelties(
         origin = "other GPUs of its architecture" if sibling else "other devices"
         end = f" on the {setting.device.name}, and scales from {origin}."
         yield 0.0, "The model has few or no measurements of", _group_words(tokens), end
+
+
+def _listed(words: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _last(token: str) -> str:

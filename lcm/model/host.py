@@ -57,9 +57,10 @@ _COMPILED_SHARE = 0.7
 _CPU_MS = {"view": 0.001, "op": 0.008}
 """On a CPU, an op's own time covers all but Python's share."""
 
-# No labels are from other hosts, so these are judgements. Each is added in quadrature, in log space.
-_FASTER_SERVER, _SLOWER_SERVER = math.log(1.45), math.log(1.1)
-"""The recorded server is a virtual machine with a slow launch, so others are faster more often than not."""
+# No other host was probed, so these are judgements. Each is added in quadrature, in log space.
+_FASTER_SERVER, _SLOWER_SERVER = math.log(1.45), math.log(1.3)
+"""The recorded server is a virtual machine with a slow launch. The hosts of timm's tables are faster, and
+the older ones of gpu-benchmark are slower."""
 _PROBED, _HALF_PROBED = math.log(1.15), math.log(1.25)
 _UNLABELLED = math.log(1.7)
 """For compiled steps and CPUs, whose host times no label checks."""

@@ -13,6 +13,8 @@ from lcm.model.structure import ABSENT, EDGES, NEIGHBOURS, OP
 
 EDGE_FEATURES = EDGES + 4
 
+_OP_COLUMNS = """expert features least_ms expected_ms cliff_depth input_shares slack learns_workspace
+    moved_bytes launches"""
 _LEAST_SHARE = 0.04
 """An input with less of an op's bytes has no edge."""
 
@@ -39,8 +41,7 @@ def inputs_of(
     own, site_op = np.unique(ends[:, OP], return_inverse=True)
     order = np.argsort(batch.ops["expert"][own], kind="stable")
     own, site_op = own[order], np.argsort(order)[site_op]
-    names = "features least_ms expected_ms input_shares slack learns_workspace moved_bytes launches expert"
-    ops = {name: batch.ops[name][own] for name in names.split()}
+    ops = {name: batch.ops[name][own] for name in _OP_COLUMNS.split()}
     groups, ops["group"] = np.unique(batch.ops["group"][own], return_inverse=True)
     sites = {name: batch.sites[name][rows] for name in ("whole", "in_step", "leads")}
     sites |= {"op": site_op, "slack": slack, "workspace_bytes": batch.sites["workspace_bytes"][rows]}

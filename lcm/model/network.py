@@ -149,7 +149,7 @@ class Network(nn.Module):
         on_gpu = ops["expert"] != EXPERTS.index("cpu")
 
         # The library chooses a family of kernels, and the network can be unsure which.
-        shifts = bounded(heads.family_shifts, 5)
+        shifts = bounded(heads.family_shifts, 5) * ops["cliff_depth"][:, None]
         shift = (heads.family_logits.softmax(-1) * shifts).sum(-1)
 
         def time_ms(logits: Tensor, cached: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,7 +185,7 @@ class Network(nn.Module):
             workspace_bytes=workspace,
             log_spread=bounded(heads.spread[..., 0], 3) - 2.5,
             embedding=embedding,
-            departure=(on_gpu * (scale.square() + 4 * extra.square())).mean() + context.square().mean(),
+            departure=(on_gpu * (4 * scale.abs() + 4 * extra.square())).mean() + context.square().mean(),
         )
 
     def novelty(self, inputs: Inputs, embedding: Tensor) -> Tensor:

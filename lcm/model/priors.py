@@ -6,6 +6,7 @@ import numpy as np
 
 from lcm.analytic.work import Work
 from lcm.devices import DeviceSpec
+from lcm.graph import Step
 from lcm.model.features import LATENCY_MS, LAUNCH_MS, Columns, padding
 from lcm.model.rates import rates_of
 from lcm.model.setting import Setting
@@ -56,6 +57,13 @@ def shortfall_of(work: Work, device: DeviceSpec) -> tuple[float, float]:
     """Factors for the instructions and for the launches."""
     names = (f"{work.variant}.{work.detail or 'backward' * work.backward}", work.variant, work.kind)
     return next((_SHORTFALLS[name] for name in names if name in _SHORTFALLS and device.kind != "cpu"), (1, 1))
+
+
+def cliff_depth(expert: str, step: Step) -> float:
+    """How much the library's choice of kernel can matter. `cudnn.benchmark` passes over the worst."""
+    if expert == "convolution":
+        return 0.4 if step.cudnn_benchmark else 1.0
+    return float(expert in ("matmul", "attention"))
 
 
 def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
@@ -110,9 +118,10 @@ def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSp
     # Tensor cores want aligned channels, and want them last. Only a window of one can do without.
     reordered = dense & np.where(c.channels_last > 0, unaligned, (c.item_bytes == 4) & (c.window > 1))
     as_matmul = dense & (c.channels_last == 0) & (c.window == 1) & (c.stride == 1) & (c.batch == 1)
+    clock_ms = 128 * device.processors / rates_of(device).lane_ops
     return terms._replace(
         compute=compute_ms,
-        lanes=np.maximum(terms.lanes * _depthwise_factor(c), c.block_ms),
+        lanes=np.max([terms.lanes * _depthwise_factor(c), c.block_ms, c.blocks * clock_ms], 0),
         extra=terms.extra * np.where(as_matmul, 0.3, 1) + reordered * 2 * c.memory_ms,
         launch=terms.launch + (2 * reordered + _looping(c) * c.batch) * LAUNCH_MS,
     )

@@ -43,6 +43,11 @@ class Tokens(NamedTuple):
     def expert(self) -> str:
         return self.variant.partition("/")[0]
 
+    @property
+    def kernel(self) -> str:
+        """The variant at its precision, on whatever device."""
+        return f"{self.variant}/{self.precision.rpartition('/')[2]}"
+
 
 def tokens_of(name: str, work: Work, precision: str, setting: Setting) -> Tokens:
     device, era = setting.device, era_of(setting.torch_version)

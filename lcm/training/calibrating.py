@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from sklearn.linear_model import GammaRegressor
+from scipy.optimize import minimize
 
 from lcm.model.batch import Table, select
 from lcm.model.bundle import Bundle
@@ -20,10 +20,11 @@ from lcm.training.scoring import Consultation, Scores, score
 
 FEWEST_ERRORS = 10
 """With fewer, a 90% bound is not to be had, and the wider default stands."""
-_FEWEST_TO_REGRESS = 100
+_FEWEST_TO_REGRESS, _FEWEST_TO_SCALE = 100, 50
 _FEWEST_FOR_A_DEVICE = 300
 # Before any labels, the spread is taken to follow the spread head. The regression is pulled towards that.
-_OP_POWERS, _STEP_POWERS = (0.7, 0.2, 0.0, 0.0), (0.4, 0.4, 0.0)
+_OP_POWERS, _STEP_POWERS = (0.7, 0.2, 0.0, 0.0, 0.0), (0.4, 0.4, 0.0)
+_MOST_POWER = 1.5
 _LEAST_MS = 0.004
 """An op's interval is for the ops that matter, not for those that are all launch."""
 _MOST_ADDED = 0.12
@@ -79,6 +80,7 @@ def _facts(examples: Examples) -> Table:
     return {
         "kind": np.array([each.device.kind for each in labels]),
         "own": np.array([each.source == "own" for each in labels]),
+        "on_device": np.isfinite(examples.batch.graphs["device_ms"]),
         "alone": examples.batch.graphs["alone"],
         "suite": np.array([f"{each.source} {each.alone} {each.is_sweep}" for each in labels]),
         "classes": np.array(classes),
@@ -96,7 +98,10 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
 
     steps, classes = dict(start.steps), facts["classes"][rows["label"]]
     error = np.where(facts["kind"][rows["label"]] == "cpu", rows["error"], device_errors(rows))
+    # Of a public step that may have waited for its host, we know neither that host nor the kernels.
     usable = np.isfinite(error) & (rows["added"] < _MOST_ADDED)
+    usable &= (facts["own"] | facts["on_device"])[rows["label"]]
+    device_bound = rows["host_share"] < _MOST_HOST_SHARE
     for name in set(classes.ravel().tolist()) - {""}:
         chosen = usable & (classes == name).any(1)
         if name in classes[:, 0] and chosen.sum() < _FEWEST_FOR_A_DEVICE:
@@ -107,7 +112,7 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
             and (ours := chosen & facts["own"][rows["label"]]).sum() >= 3 * FEWEST_ERRORS
         ):
             chosen = ours
-        if line := _line(error[chosen], rows["risks"][chosen], _STEP_POWERS, np.zeros(chosen.sum())):
+        if line := _line(error[chosen], rows["risks"][chosen], _STEP_POWERS, device_bound[chosen]):
             steps[name] = line
 
     kinds = dict(start.kinds)
@@ -123,14 +128,23 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
     error, logs, found = np.abs(error), np.log(risks), np.array(powers)
     _, suite, sizes = np.unique(suites, return_inverse=True, return_counts=True)
     if len(error) >= _FEWEST_TO_REGRESS:
-        left = error.clip(0.005, 1.0) / np.exp(logs @ found)
-        weights = 1 / np.maximum(sizes, 1000)[suite]
-        found = (
-            found + GammaRegressor(alpha=10 / len(error) + 0.003, max_iter=300).fit(logs, left, weights).coef_
-        )
+        found = _regressed(error.clip(0.005, 1.0), logs, found, 1 / np.maximum(sizes, 1000)[suite])
     relative = error / np.exp(logs @ found)
-    large = [relative[suite == each] for each in np.flatnonzero(sizes >= _FEWEST_TO_REGRESS)]
+    large = [relative[suite == each] for each in np.flatnonzero(sizes >= _FEWEST_TO_SCALE)]
     return Line(max(map(conformal_quantile, large or [relative])), tuple(found.tolist()))
+
+
+def _regressed(error: np.ndarray, logs: np.ndarray, start: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The powers. None is negative, since a greater risk must never narrow an interval on unlike programs."""
+    weights, pull = weights / weights.sum(), 10 / len(error) + 0.003
+
+    def deviance(powers: np.ndarray) -> tuple[float, np.ndarray]:
+        expected = logs @ powers
+        scaled = weights * error / np.exp(expected)
+        loss = np.log(scaled.sum()) + weights @ expected + pull / 2 * np.square(powers - start).sum()
+        return loss, (weights - scaled / scaled.sum()) @ logs + pull * (powers - start)
+
+    return minimize(deviance, start, jac=True, bounds=[(0, _MOST_POWER)] * len(start)).x
 
 
 def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads:

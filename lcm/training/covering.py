@@ -1,6 +1,6 @@
 """What a set of labels covers: devices, kinds of kernel, sizes and torch's releases."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import combinations, compress
 from pathlib import Path
 
@@ -38,9 +38,11 @@ def coverage_of(examples: Examples, trained: np.ndarray) -> Coverage:
         if release := torch_release(version):
             releases[name] = max(release, releases.get(name, release))
     by_kernel = well_covered(batch, timed, _FEWEST_TIMED)
+    groups_timed = batch.ops["group"][np.unique(batch.site_ops[timed])].tolist()
     return Coverage(
         supported=by_kernel | well_covered(batch, summed, _FEWEST_SUMMED),
         timed=by_kernel,
+        kernel_counts=dict(Counter(batch.groups[group].kernel for group in groups_timed)),
         sizes_ms=sizes_ms,
         torch_releases=dict(sorted(releases.items())),
         drift=_drift(examples, trained),

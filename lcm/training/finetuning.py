@@ -3,6 +3,7 @@
 A copy of the whole network is trained on their labels, and answers for those devices alone.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -133,6 +134,7 @@ def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Cove
         before,
         supported=(before.supported - moved) | by_kernel | summed,
         timed=(before.timed - moved) | by_kernel,
+        kernel_counts=dict(Counter(before.kernel_counts) + Counter(own.kernel_counts)),
         sizes_ms=before.sizes_ms | sizes_ms,
         torch_releases=before.torch_releases | own.torch_releases,
     )

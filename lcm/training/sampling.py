@@ -91,8 +91,9 @@ def _graph_weights(labels: list[Label]) -> list[float]:
     }
     weights = []
     for label, kind, family in zip(labels, kinds, families, strict=True):
-        # Old tables and compiled ones repeat the others' models. A sweep's sum says nothing new.
-        worth = (0.6 if label.step.compile else 1) * (0.4 if kind[-1] else 1) * (not label.is_sweep)
+        # Compiled tables and old ones of inference repeat the others' models. A sweep's sum says nothing new.
+        repeats = kind[-1] and not label.step.train
+        worth = (0.6 if label.step.compile else 1) * (0.4 if repeats else 1) * (not label.is_sweep)
         worth *= _CPU_WORTH if label.device.kind == "cpu" else 1
         weights.append(worth * kind_sizes[kind] ** 0.5 / totals[kind] / family_sizes[family] ** 0.5)
     return weights

@@ -18,7 +18,11 @@ EVENT_PAIR_MS = 0.02
 
 _BUSY = 0.9
 _MOST_HOST_SHARE = 0.8
-"""A step counts as the device's if even a server, which is slower than most hosts, needs less of it."""
+"""A step counts as the device's if its host needs less of it."""
+_SLOWEST_HOST = 2.4
+"""A host that was not probed may take so many times the server's time, as one of gpu-benchmark's does."""
+_MOST_COPY_SHARE = 0.03
+"""Copying the input can take three times as long as we allow for it."""
 
 
 class GraphTargets(NamedTuple):
@@ -51,7 +55,8 @@ def graph_targets(label: Label, host_work: HostWork | None) -> GraphTargets:
         host_ms = HostModel().time(host_work, label.host or SERVER, kind).node_ms.sum()
         device_ms -= host_ms if kind == "cpu" else priors.SYNC_MS[kind]
         busy_ms = kernels_ms if label.kernels else sum(label.op_times_ms.values()) or np.nan
-        if kind != "cpu" and (host_ms > _MOST_HOST_SHARE * device_ms or busy_ms < _BUSY * time_ms):
+        waited = host_ms * (1 if label.host else _SLOWEST_HOST) > _MOST_HOST_SHARE * device_ms
+        if kind != "cpu" and (waited or busy_ms < _BUSY * time_ms or beside_ms > _MOST_COPY_SHARE * time_ms):
             device_ms = np.nan
     device_ms = device_ms if device_ms > time_ms / 10 else np.nan
     return GraphTargets(time_ms, beside_ms, device_ms, label.method != "kernels", kernels_ms)

@@ -50,6 +50,24 @@ def test_causal_attention_does_half_the_work():
     assert causal.matrix_flops == pytest.approx(full.matrix_flops / 2, rel=0.01)
 
 
+def test_few_indices_and_a_summed_loss_wait_for_each_read():
+    def reads(program, count, *others):
+        return sum(work.serial_reads for work in works(program, meta(count, dtype=torch.int64), *others))
+
+    assert [reads(functional.embedding, count, meta(1000, 64)) for count in (2, 16, 17)] == [4, 32, 0]
+    scores = meta(4096, 1000)
+    assert reads(lambda ids, scores: functional.nll_loss(scores, ids), 4096, scores) == 48
+    assert reads(lambda ids, scores: functional.nll_loss(scores, ids, reduction="none"), 4096, scores) == 0
+
+
+@pytest.mark.parametrize(("layout", "blocks"), [(torch.contiguous_format, 8 * 64), (torch.channels_last, 0)])
+def test_cudnn_starts_a_block_for_each_plane_that_it_normalises(layout, blocks):
+    with torch.device("meta"):
+        norm = nn.BatchNorm2d(64).eval()
+    (work,) = works(norm, meta(8, 64, 7, 7).to(memory_format=layout))
+    assert work.blocks == blocks
+
+
 def test_an_embedding_reads_only_the_rows_that_it_picks():
     (work,) = works(functional.embedding, meta(10, dtype=torch.int64), meta(50_000, 64))
     assert (work.read_bytes, work.written_bytes) == (10 * 64 * 2 + 80, 10 * 64 * 2)

@@ -23,7 +23,7 @@ def tune(base, labels, steps):
 def test_fine_tuning_learns_a_new_gpu_and_changes_no_other(made_up_labels, tmp_path):
     base, labels = shipped(), made_up_labels("new", 3)
     unseen = next(label for label in labels if label.family == "mish")
-    tune(base, [label for label in labels if label.family != "mish"], 50).save(tmp_path / "tuned")
+    tune(base, [label for label in labels if label.family != "mish"], 100).save(tmp_path / "tuned")
     tuned = load_bundle(tmp_path / "tuned")
 
     def answers(device):

@@ -19,7 +19,7 @@ from lcm.training.examples import make_examples
 from lcm.training.fitting import Recipe, fit, new_network, shape_of
 from lcm.training.sampling import add_weights
 
-RECIPE = Recipe(steps=80, width=16, learning_rate=0.03, token_learning_rate=0.03)
+RECIPE = Recipe(steps=140, width=16, learning_rate=0.03, token_learning_rate=0.03)
 SIZES = np.arange(4, 20)
 SEEN = SIZES % 4 > 0
 

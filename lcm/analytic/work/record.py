@@ -31,6 +31,8 @@ class Work:
     """Reads that one GPU thread makes one after another, each waiting out the memory's latency."""
     block_elements: int = 0
     """What one block of threads works through alone, where a kernel gives each row or channel to one."""
+    blocks: int = 0
+    """Where a kernel starts a block of threads for each piece, however small. A GPU starts one a clock."""
     elements: int = 0
     """Of its largest tensor."""
     backward: bool = False

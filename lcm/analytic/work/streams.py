@@ -183,6 +183,12 @@ def index(op: Op, work: Work) -> None:
         work.elements = max(spec.numel for spec in op.inputs[1:])
     if work.backward or op.arg("accumulate"):  # these sort their indices first
         work.launches = 6
+    picked = op.inputs[-1].numel if name in ("embedding", "index_select") else 0
+    if picked <= 16:  # For so few, each thread goes through all the indices.
+        work.serial_reads = 2 * picked
+    if name == "nll_loss_forward" and op.arg("reduction"):  # One block of 32 to 1,024 threads sums all rows.
+        rows = op.inputs[1].numel
+        work.serial_reads = 3 * math.ceil(rows / min(max(rows // 16, 32), 1024))
     work.row_length = max(output.shape[-1:] or (1,))
     work.lane_ops = 24.0 * work.elements
 
@@ -232,11 +238,14 @@ def _concatenate(op: Op, work: Work) -> None:
 def _batch_norm(op: Op, source: TensorSpec, work: Work) -> None:
     _set_image(work, source)
     work.variant = "batch_norm"
+    planes = work.rows if work.image_dims and not work.channels_last else 0
     work.channels_last |= work.row_length == 1
     if op.arg("training", op.arg("train", work.backward or "with_update" in op.name)):
         work.variant = "batch_stats"
         work.extra_bytes = source.touched_bytes * (2 if work.backward else 1)
         work.block_elements = 0 if work.channels_last else source.numel // work.channels
+    elif "cudnn" in op.name:
+        work.blocks = planes
     work.bias = "cudnn" in op.name
     if not work.bias:  # torch's own has a kernel each for the statistics, their update and the result
         work.detail, work.launches = "native", 1 if work.backward else 3

@@ -25,6 +25,7 @@ def encode(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
     tokens = [_tokens(*each, setting) for each in zip(ops, works, precisions, strict=True)]
     c = Columns(ops)
     c.launches = np.array([_launches(work) for work in works], float)
+    c.serial_reads = c.serial_reads * [work.kind == "resample" for work in works]
     rates = Rates(1, device.memory_bandwidth_gb_s * 1e6, device.fp32_tflops * 0.5e9, 0)
     c.add_times(np.array([peak_flops_per_ms(device, each) for each in precisions]), rates)
     c.add_tiles(c.m, c.n, device.processors)
