@@ -1,7 +1,6 @@
 """A step as two queues: the host issues ops, the device runs them, and a sync joins the two."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,10 +18,10 @@ def step_ms(host_ms: np.ndarray, device_ms: np.ndarray, syncs: Sequence[int] = (
     return float(device_ms.sum() + (np.maximum.reduceat(lead, starts) - before).sum())
 
 
-def stall_ms(host_ms: Any, device_ms: Any) -> Any:
-    """What an unsteady host adds at most to a step with these totals, as numbers or tensors.
+def stall_ms(host_ms: float, device_ms: float) -> float:
+    """What an unsteady host adds to a step with these totals. It is a rounded fit to the H100's runs.
 
     Each queue stalls the other only if their paces are close: at equal paces they take turns.
     """
-    total_ms = host_ms + device_ms + 1e-9
-    return 8 * (host_ms * device_ms / total_ms) ** 2 / total_ms
+    shorter_ms, longer_ms = sorted((host_ms, device_ms))
+    return 0.08 * longer_ms * (shorter_ms / longer_ms) ** 4 if longer_ms else 0.0

@@ -1,7 +1,7 @@
 """What the model says of one graph on one device, before it is turned into a Cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,8 +16,6 @@ from lcm.graph.kinds import COLLECTIVE_PREFIX
 
 NOTABLE_SHARE = 0.05
 """A doubt is mentioned when it concerns at least this much of the time."""
-HOST_JITTER = 0.1
-"""The share of `queues.stall_ms` that a server's unsteadiness adds."""
 _BOTH_LOW = 0.7
 
 
@@ -66,9 +64,10 @@ class Forecast:
     peak_spread: float
     reserved_spread: float
     doubts: Sequence[Doubt]
-    host_jitter: float = HOST_JITTER
+    # Only bundles of version 1 have their own of these two.
+    stalls: Callable[[float, float], float] = stall_ms
     memory_factor: float = 1.0
-    """It multiplies the replayed peaks. Only bundles of version 1 have one."""
+    """It multiplies the replayed peaks."""
 
     def time_ms(self) -> Estimate:
         """The host and the device err independently, so their effects add in quadrature."""
@@ -139,7 +138,7 @@ class Forecast:
         host_ms, device_ms = self.host_ms * host_scale, (self.device_ms + self.idle_ms) * device_scale
         if self.syncs is None:
             return float(host_ms.sum() + device_ms.sum())
-        stalls_ms = self.host_jitter and self.host_jitter * float(stall_ms(host_ms.sum(), device_ms.sum()))
+        stalls_ms = self.stalls(host_ms.sum(), device_ms.sum())
         return float(step_ms(host_ms, device_ms, self.syncs) + stalls_ms + self.overhead_ms * device_scale)
 
     def _source(self) -> Source:

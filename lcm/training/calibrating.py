@@ -20,7 +20,7 @@ from lcm.training.scoring import Consultation, Scores, score
 
 FEWEST_ERRORS = 10
 """With fewer, a 90% bound is not to be had, and the wider default stands."""
-_FEWEST_TO_REGRESS, _FEWEST_TO_SCALE = 100, 50
+_FEWEST_TO_REGRESS = 100
 _FEWEST_FOR_A_DEVICE = 300
 # Before any labels, the spread is taken to follow the spread head. The regression is pulled towards that.
 _OP_POWERS, _STEP_POWERS = (0.7, 0.2, 0.0, 0.0, 0.0), (0.4, 0.4, 0.0)
@@ -122,7 +122,7 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
 
 
 def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites: np.ndarray) -> Line | None:
-    """Each suite counts alike in the regression, and the hardest sets the scale."""
+    """Each suite counts alike in the regression, and the hardest of the large ones sets the scale."""
     if len(error) < FEWEST_ERRORS:
         return None
     error, logs, found = np.abs(error), np.log(risks), np.array(powers)
@@ -130,7 +130,8 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
     if len(error) >= _FEWEST_TO_REGRESS:
         found = _regressed(error.clip(0.005, 1.0), logs, found, 1 / np.maximum(sizes, 1000)[suite])
     relative = error / np.exp(logs @ found)
-    large = [relative[suite == each] for each in np.flatnonzero(sizes >= _FEWEST_TO_SCALE)]
+    enough = sizes >= min(_FEWEST_TO_REGRESS, len(error) / 4)
+    large = [relative[suite == each] for each in np.flatnonzero(enough)]
     return Line(max(map(conformal_quantile, large or [relative])), tuple(found.tolist()))
 
 

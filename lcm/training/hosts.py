@@ -7,7 +7,6 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from lcm.analytic.queues import stall_ms, step_ms
-from lcm.model.forecast import HOST_JITTER
 from lcm.model.host import HostModel, slowness
 from lcm.training.examples import Examples
 
@@ -29,7 +28,7 @@ class Wait(NamedTuple):
 
     def error(self, prices_us: np.ndarray) -> float:
         host_ms = self.counts @ (prices_us / 1000)
-        stalls_ms = HOST_JITTER * stall_ms(host_ms.sum(), self.device_ms.sum())
+        stalls_ms = stall_ms(host_ms.sum(), self.device_ms.sum())
         return float(np.log((step_ms(host_ms, self.device_ms, self.syncs) + stalls_ms) / self.time_ms))
 
 

@@ -84,20 +84,20 @@ def test_batched_answers_equal_single_ones(batches):
 
 
 def test_a_gpu_without_data_gets_a_sensible_and_wider_answer():
-    known, sibling, stranger = (forecast(device, *block(512)) for device in ("rtx4090", "l40s", "h100-pcie"))
+    known, sibling, stranger = (forecast(device, *block(512)) for device in ("rtx4090", "l40s", "v100"))
     assert width(known) < width(sibling) < width(stranger)
     assert 0.5 < sibling.time_ms().value / known.time_ms().value < 1.6
     assert not any("few or no" in reason for reason in known.reasons)
     assert any("L40S" in reason for reason in sibling.reasons)
 
 
-def test_a_dtype_never_seen_is_wider_and_says_so():
+def test_a_dtype_hardly_seen_is_wider_and_says_so():
     half, double = (
         forecast("h100", torch.mm, *[meta(4096, 4096, dtype=t)] * 2) for t in (torch.bfloat16, torch.float64)
     )
     assert width(double) > 2 * width(half)
     assert 1 < double.time_ms().value / (2 * 4096**3 / 67e9) < 3
-    assert any("no fp64 matmuls" in reason for reason in double.reasons)
+    assert any("no measurements of fp64 matmuls" in reason for reason in double.reasons)
 
 
 def test_a_new_op_is_wider_and_says_so():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ class BundleV1:
             peak_spread=math.hypot(spreads["peak"], unchecked),
             reserved_spread=math.hypot(spreads["reserved"], unchecked),
             doubts=[Doubt(reason, by_node(concerned)) for reason, concerned in reasons.items()],
-            host_jitter=float(hosts[:, 2].clamp(0, 1).mean()),
+            stalls=partial(_stall_ms, float(hosts[:, 2].clamp(0, 1).mean())),
             memory_factor=memory_factor,
         )
 
@@ -167,3 +168,8 @@ class BundleV1:
                 f"{level}/{expert}/{use}": spreads[level] for level, use in levels for expert in EXPERTS
             },
         )
+
+
+def _stall_ms(jitter: float, host_ms: float, device_ms: float) -> float:
+    total_ms = host_ms + device_ms + 1e-9
+    return 8 * jitter * (host_ms * device_ms / total_ms) ** 2 / total_ms
