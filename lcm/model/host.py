@@ -58,7 +58,7 @@ _CPU_MS = {"view": 0.001, "op": 0.008}
 """On a CPU, an op's own time covers all but Python's share."""
 
 # No other host was probed, so these are judgements. Each is added in quadrature, in log space.
-_FASTER_SERVER, _SLOWER_SERVER = math.log(1.45), math.log(1.3)
+_FASTER_SERVER, _SLOWER_SERVER = math.log(1.45), math.log(1.2)
 """The recorded server is a virtual machine with a slow launch. The hosts of timm's tables are faster, and
 the older ones of gpu-benchmark are slower."""
 _PROBED, _HALF_PROBED = math.log(1.15), math.log(1.25)

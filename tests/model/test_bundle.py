@@ -20,10 +20,11 @@ def test_the_shipped_bundle_is_small_and_trained():
     assert {"resnet", "vision_transformer"} <= set(shipped().family_folds)
 
 
-def test_the_released_format_gives_the_answer_that_it_gave():
+@pytest.mark.parametrize(("name", "time_ms"), [("bundle-v1", 0.0185992), ("bundle-v2", 0.0755622)])
+def test_each_format_gives_the_answer_that_it_gave(name, time_ms):
     graph = lcm.Graph.load(FORMATS / "graph-v1.json")
-    cost = lcm.predict(graph, device="a100", bundle=FORMATS / "bundle-v1", store=None)
-    assert cost.device_time_ms.value == pytest.approx(0.0185992, rel=1e-4)
+    cost = lcm.predict(graph, device="a100", bundle=FORMATS / name, store=None)
+    assert cost.device_time_ms.value == pytest.approx(time_ms, rel=1e-4)
 
 
 def test_saving_and_loading_changes_nothing(tmp_path):
