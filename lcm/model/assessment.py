@@ -102,9 +102,14 @@ def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> 
     risks = np.column_stack(
         [np.bincount(graph, doubt), independent, np.bincount(graph, share * opinion.risks[:, 1])]
     )
-    # The step's spread is shared out by the ops' own. A step that is mostly one op is as unsure as that op.
-    whole = bundle.calibration.step_line(setting.device, setting.step)(risks)
-    part = own * (whole / np.bincount(graph, share * own))[graph]
-    step_spread = np.maximum(np.hypot(part, wider.step_spread[op]), op_share[same] * op_spread)
+    whole, added = bundle.calibration.step_line(setting.device, setting.step)(risks), wider.step_spread[op]
+
+    def shared_out(total: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return by * (total / np.bincount(graph, share * by))[graph]
+
+    # What training never saw is an error of its own. A step that is mostly one op is as unsure as that op.
+    widened = np.hypot(whole, np.bincount(graph, share * added))
+    step_spread = shared_out(widened, np.hypot(shared_out(whole, own), added))
+    step_spread = np.maximum(step_spread, op_share[same] * op_spread)
     step_spread = np.where(batch.sites["in_step"], step_spread, op_spread)
     return Assessment(opinion, share, np.maximum(op_spread, step_spread), step_spread, risks, wider)

@@ -11,7 +11,15 @@ from scipy.optimize import minimize
 
 from lcm.model.batch import Table, select
 from lcm.model.bundle import Bundle
-from lcm.model.calibration import LEAST_SPREAD, Calibration, Line, Spreads, conformal_quantile, step_classes
+from lcm.model.calibration import (
+    COVERAGE,
+    LEAST_SPREAD,
+    Calibration,
+    Line,
+    Spreads,
+    conformal_quantile,
+    step_classes,
+)
 from lcm.model.host import HostModel
 from lcm.model.setting import EXPERTS
 from lcm.training.examples import Examples
@@ -122,7 +130,7 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
 
 
 def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites: np.ndarray) -> Line | None:
-    """Each suite counts alike in the regression, and the hardest of the large ones sets the scale."""
+    """Each suite counts alike in the regression, and the scale holds for the hardest large one too."""
     if len(error) < FEWEST_ERRORS:
         return None
     error, logs, found = np.abs(error), np.log(risks), np.array(powers)
@@ -131,8 +139,9 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
         found = _regressed(error.clip(0.005, 1.0), logs, found, 1 / np.maximum(sizes, 1000)[suite])
     relative = error / np.exp(logs @ found)
     enough = sizes >= min(_FEWEST_TO_REGRESS, len(error) / 4)
-    large = [relative[suite == each] for each in np.flatnonzero(enough)]
-    return Line(max(map(conformal_quantile, large or [relative])), tuple(found.tolist()))
+    # Within one suite, the conformal allowance for few errors would hand the scale to its worst two.
+    scales = [float(np.quantile(relative[suite == each], COVERAGE)) for each in np.flatnonzero(enough)]
+    return Line(max([conformal_quantile(relative), *scales]), tuple(found.tolist()))
 
 
 def _regressed(error: np.ndarray, logs: np.ndarray, start: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -84,7 +84,8 @@ def test_batched_answers_equal_single_ones(batches):
 
 
 def test_a_gpu_without_data_gets_a_sensible_and_wider_answer():
-    known, sibling, stranger = (forecast(device, *block(512)) for device in ("rtx4090", "l40s", "v100"))
+    unheard_of = replace(resolve_device("l40s"), compute_capability=(8, 7))
+    known, sibling, stranger = (forecast(device, *block(512)) for device in ("rtx4090", "l40s", unheard_of))
     assert width(known) < width(sibling) < width(stranger)
     assert 0.5 < sibling.time_ms().value / known.time_ms().value < 1.6
     assert not any("few or no" in reason for reason in known.reasons)
