@@ -12,6 +12,7 @@ COMPILE := $(BIN)/python -W ignore -c 'import timm, torch_geometric, transformer
 .PHONY: demo test lint bundle
 
 demo: .venv/.models
+	$(BIN)/lcm predict hf:llama --device h100 --dtype bf16 --seq 4096 --train --optimizer adamw_fused
 	$(BIN)/lcm predict timm:resnet50 --device rtx4090 --batch 1024 --autocast fp16
 	@printf '\nOn a local device, lcm measures where its interval is too wide. A repeated query measures nothing.\n\n'
 	$(BIN)/lcm predict timm:resnet18 --device $(LOCAL) --batch 8 --tolerance 0.1

@@ -23,24 +23,44 @@ from lcm.training.scoring import consult_on, score
 TABLES = {"infer-amp-nchw-pt291-cu130-5090": "RTX 5090, timm", "gemm-b200_sxm-vllm-0.24.0": "B200, matmuls"}
 
 
+def splits(examples, base):
+    """Pairs of masks: the labels to draw from, and the test, which the network never saw either.
+
+    In a real bundle, each member is calibrated on families that it never saw on any GPU. This network left
+    out only the first fold, so that fold's families are halved, and each half is the other's test.
+    """
+    unseen = make_holdout(examples, base.folds, 0, base.family_folds).left_out[0]
+    if examples.batch.graphs["alone"].all():
+        return [(~unseen, unseen)]
+    families = np.array([label.family for label in examples.labels])
+    first = np.isin(families, np.unique(families[unseen])[::2])
+    return [(first, unseen & ~first), (unseen & ~first, first)]
+
+
+def tested(base, examples, pool, test, count):
+    """For each label of the test: its error, whether it is covered, and its half-width."""
+    bundle = replace(base, family_folds={})
+    if count:
+        drawn = np.random.default_rng(0).permutation(np.flatnonzero(pool))[:count]
+        own = examples.only(np.isin(np.arange(len(pool)), drawn))
+        (bundle,) = finetune(bundle, own, RECIPE, lambda *_: None)[MAIN].bundle.tuned
+    scores = score(bundle, examples, consult_on(bundle, examples, np.zeros((0, len(test))), test)).labels
+    measured = examples.batch.graphs["time_ms"][scores["label"]]
+    covered = (scores["low_ms"] <= measured) & (measured <= scores["high_ms"])
+    return percent_error(scores["error"]), covered * 100, np.sinh(scores["spread"]) * 100
+
+
 def rows(base, data, name):
-    """The test is the first fold. Neither the network nor the fine-tuning sees its families and sizes."""
     labels = load_labels(data, wanted=lambda _, each: each == name, ops_per_table=lambda _: 5000)
     examples = make_examples(labels)
-    test = make_holdout(examples, base.folds, 0, base.family_folds).left_out[0]
-    place = np.random.default_rng(0).permutation(len(test))
-    for count in (0, 20, 100, 500):
-        start, bundle = time.perf_counter(), base
-        if count:
-            own = examples.only(~test & (place < np.sort(place[~test])[count]))
-            (bundle,) = finetune(base, own, RECIPE, lambda *_: None)[MAIN].bundle.tuned
-        seconds = time.perf_counter() - start
-        scores = score(bundle, examples, consult_on(bundle, examples, np.zeros((0, len(test))), test)).labels
-        measured = examples.batch.graphs["time_ms"][scores["label"]]
-        covered = np.mean((scores["low_ms"] <= measured) & (measured <= scores["high_ms"]))
-        width = np.median(np.sinh(scores["spread"]))
-        figures = (percent_error(scores["error"]).mean(), covered * 100, width * 100)
-        yield [TABLES[name], str(count), *(f"{each:.1f}%" for each in figures), f"{seconds:.0f} s"]
+    pairs = splits(examples, base)
+    for count in (0, 20, 60, 500):
+        if all(count <= pool.sum() for pool, _ in pairs):
+            start = time.perf_counter()
+            error, covered, width = np.hstack([tested(base, examples, *pair, count) for pair in pairs])
+            seconds = (time.perf_counter() - start) / len(pairs)
+            figures = (f"{each:.1f}%" for each in (error.mean(), covered.mean(), np.median(width)))
+            yield [TABLES[name], str(count), *figures, f"{seconds:.0f} s"]
 
 
 if __name__ == "__main__":

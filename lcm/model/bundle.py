@@ -209,7 +209,7 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
     coverage: dict[str, Any] = {
         name: with_tuples(each) if isinstance(each, dict) else each for name, each in card["coverage"].items()
     }
-    coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed")}
+    coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed", "compiled")}
     calibration, *fold_calibrations = map(_calibration, card["calibrations"])
     return Bundle(
         network=Network.of(shape, state),

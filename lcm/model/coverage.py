@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.model.calibration import UNBACKED_SPREAD
+from lcm.model.calibration import UNBACKED_SPREAD, step_classes
 from lcm.model.setting import CURRENT_TORCH, Setting, Tokens, device_key, torch_release
 
 # These are for what no data covers, so they are judgements.
 NEW_KERNEL_SPREAD = math.log(1.6)
 NEW_OP_SPREAD = math.log(1.25)
+NEW_COMPILED_SPREAD = math.log(1.2)
 SPREAD_AN_OCTAVE = 0.04
 """For each doubling past the sizes that training saw."""
 TRANSFER_SPREADS = {"sibling": 0.15, "stranger": 0.4}
@@ -34,6 +35,8 @@ class Coverage:
     """The device and architecture tokens with enough labels behind them."""
     timed: frozenset[str] = frozenset()
     """Those of them with enough labels of single kernels. Sums say little of any one."""
+    compiled: frozenset[str] | None = None
+    """The classes of compiled steps that it saw enough of. A bundle of version 1 does not say."""
     kernel_counts: dict[str, int] = field(default_factory=dict)
     """How many distinct calls were timed one by one, by `Tokens.kernel`."""
     sizes_ms: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -101,6 +104,13 @@ def widening(
         variance += coverage.drift**2 * releases_between(asked, trained)
         reason = "The model is fitted to torch {}.{}, and this is {}.{}, whose kernels may differ."
         reasons[reason.format(*trained, *asked)] = np.ones(len(group_of), bool)
+
+    own_class = step_classes(setting.device, setting.step)[0]
+    if setting.step.compile and coverage.compiled is not None and own_class not in coverage.compiled:
+        variance += NEW_COMPILED_SPREAD**2
+        mode = "training" if setting.step.train else "inference"
+        reason = f"The model has few or no measurements of compiled {mode} on the {setting.device.name}."
+        reasons[reason] = np.ones(len(group_of), bool)
 
     step, op = (
         np.sqrt(variance + np.array([coverage.transfer_spread(each, *of) for each in groups])[group_of] ** 2)

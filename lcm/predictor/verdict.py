@@ -47,8 +47,9 @@ def judge(case: Evidence, time_ms: Estimate, tolerance: float) -> Verdict:
 
     if (width := time_ms.relative_half_width) > tolerance:
         origin = f" The largest part comes from {_widest(forecast)}." if predicted and not doubts else ""
+        over = "just over " * (percent(width) == percent(tolerance))
         doubts.insert(
-            0, f"The interval is ±{percent(width)}, and the tolerance is ±{percent(tolerance)}.{origin}"
+            0, f"The interval is {over}±{percent(width)}, and the tolerance is ±{percent(tolerance)}.{origin}"
         )
     reasons = [*doubts, *(forecast.reasons if predicted else ()), *_other_releases(case)]
     if doubts and case.obstacle and predicted:

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from lcm.model.batch import Batch
+from lcm.model.calibration import step_classes
 from lcm.model.coverage import Coverage, releases_between
 from lcm.model.setting import device_key, torch_release
 from lcm.training.examples import Examples
 
 _FEWEST_TIMED, _FEWEST_SUMMED = 20, 1000
 """How many distinct ops of a group a device must have been measured on, one by one or only within sums."""
-_FEWEST_PAIRS = 100
+_FEWEST_COMPILED, _FEWEST_PAIRS = 10, 100
 _MAD_TO_SPREAD = 1.645 * 1.4826  # from the median deviation to a 90% bound, were the errors normal
 
 
@@ -42,6 +43,7 @@ def coverage_of(examples: Examples, trained: np.ndarray) -> Coverage:
     return Coverage(
         supported=by_kernel | well_covered(batch, summed, _FEWEST_SUMMED),
         timed=by_kernel,
+        compiled=compiled_classes(examples, trained),
         kernel_counts=dict(Counter(batch.groups[group].kernel for group in groups_timed)),
         sizes_ms=sizes_ms,
         torch_releases=dict(sorted(releases.items())),
@@ -59,6 +61,12 @@ def well_covered(batch: Batch, sites: np.ndarray, fewest: int) -> frozenset[str]
         signatures[batch.groups[group].device].add(signature)
         signatures[batch.groups[group].architecture].add(signature)
     return frozenset(token for token, found in signatures.items() if token and len(found) >= fewest)
+
+
+def compiled_classes(examples: Examples, chosen: np.ndarray) -> frozenset[str]:
+    steps = (each for each in compress(examples.labels, chosen) if each.step.compile and not each.alone)
+    counts = Counter(step_classes(each.device, each.step)[0] for each in steps)
+    return frozenset(name for name, count in counts.items() if count >= _FEWEST_COMPILED)
 
 
 def _drift(examples: Examples, trained: np.ndarray) -> float:

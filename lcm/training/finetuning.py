@@ -15,7 +15,7 @@ from lcm.model.coverage import Coverage
 from lcm.model.network import Network
 from lcm.model.setting import device_key
 from lcm.training.calibrating import FEWEST_ERRORS, calibrated
-from lcm.training.covering import coverage_of, well_covered
+from lcm.training.covering import compiled_classes, coverage_of, well_covered
 from lcm.training.ensemble import MAIN, Trained
 from lcm.training.examples import Examples
 from lcm.training.fitting import Recipe, fit
@@ -134,6 +134,7 @@ def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Cove
         before,
         supported=(before.supported - moved) | by_kernel | summed,
         timed=(before.timed - moved) | by_kernel,
+        compiled=(before.compiled or frozenset()) | compiled_classes(examples, checked),
         kernel_counts=dict(Counter(before.kernel_counts) + Counter(own.kernel_counts)),
         sizes_ms=before.sizes_ms | sizes_ms,
         torch_releases=before.torch_releases | own.torch_releases,

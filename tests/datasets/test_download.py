@@ -102,6 +102,8 @@ def test_the_command_downloads_the_pinned_commit_and_imports_it(server, tmp_path
         "aiconfigurator",
         str(tmp_path / "got"),
         "--download",
+        "--table",
+        "gemm-*",
         "--mirror",
         server.url,
         "--out",

@@ -101,6 +101,17 @@ def test_a_dtype_hardly_seen_is_wider_and_says_so():
     assert any("no measurements of fp64 matmuls" in reason for reason in double.reasons)
 
 
+@pytest.mark.parametrize(
+    ("device", "train", "seen"), [("rtx4090", False, True), ("rtx4090", True, False), ("h100", False, False)]
+)
+def test_compiled_steps_of_a_kind_never_seen_are_wider_and_say_so(device, train, seen):
+    model, images = block(512)
+    step = {"train": True, "loss": torch.mean} if train else {}
+    cost = lcm.predict(model, (images,), device=device, store=None, compile=True, **step)
+    assert any("measurements of compiled" in reason for reason in cost.reasons) != seen
+    assert seen or cost.device_time_ms.relative_half_width > 0.18
+
+
 def test_a_new_op_is_wider_and_says_so():
     known, new = (forecast("rtx4090", op, meta(4096, 4096)) for op in (functional.gelu, torch.digamma))
     assert width(new) > width(known)
