@@ -22,7 +22,7 @@ import lcm, lcm.cli
 assert lcm.__file__.startswith(sys.argv[1]), lcm.__file__
 assert lcm.cli.run(["predict", "net.py:build", "--device", "rtx4090", "--json", "--html", "report.html"]) == 0
 assert lcm.cli.run(["predict", "timm:resnet50", "--device", "rtx4090"]) == 1
-assert not {"mlflow", "matplotlib", "sklearn"} & set(sys.modules)
+assert not {"mlflow", "matplotlib", "sklearn", "torch._dynamo"} & set(sys.modules)
 """
 NET = """
 import torch

@@ -78,7 +78,9 @@ class Linears(nn.Module):
 
     def __init__(self, members: int, experts: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
-        weight = torch.empty(members, experts, inputs, outputs).uniform_(-1, 1) * gain * inputs**-0.5
+        weight = torch.empty(members, experts, inputs, outputs)
+        if not weight.is_meta:  # Arithmetic on a meta tensor imports torch._dynamo, which takes seconds.
+            weight = weight.uniform_(-1, 1) * gain * inputs**-0.5
         self.weight, self.bias = nn.Parameter(weight), nn.Parameter(torch.zeros(members, experts, 1, outputs))
 
     def forward(self, parts: Sequence[Tensor]) -> list[Tensor]:
