@@ -77,7 +77,11 @@ def needed_widening(error: np.ndarray, spread: np.ndarray) -> float:
 def device_errors(rows: Table) -> np.ndarray:
     """The device's error in each step: that of its time if the host keeps up, else of its kernels."""
     of_time: np.ndarray = rows["error"]
-    return np.where(rows["host_share"] < _MOST_HOST_SHARE, of_time, rows["kernels_error"])
+    return np.where(_host_keeps_up(rows), of_time, rows["kernels_error"])
+
+
+def _host_keeps_up(rows: Table) -> np.ndarray:
+    return rows["host_share"] < _MOST_HOST_SHARE
 
 
 def _facts(examples: Examples) -> Table:
@@ -106,10 +110,10 @@ def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibratio
 
     steps, classes = dict(start.steps), facts["classes"][rows["label"]]
     error = np.where(facts["kind"][rows["label"]] == "cpu", rows["error"], device_errors(rows))
-    # Of a public step that may have waited for its host, we know neither that host nor the kernels.
     usable = np.isfinite(error) & (rows["added"] < _MOST_ADDED)
+    # Of a public step that may have waited for its host, we know neither that host nor the kernels.
     usable &= (facts["own"] | facts["on_device"])[rows["label"]]
-    device_bound = rows["host_share"] < _MOST_HOST_SHARE
+    device_bound = _host_keeps_up(rows)
     for name in set(classes.ravel().tolist()) - {""}:
         chosen = usable & (classes == name).any(1)
         if name in classes[:, 0] and chosen.sum() < _FEWEST_FOR_A_DEVICE:

@@ -92,6 +92,15 @@ def test_a_gpu_without_data_gets_a_sensible_and_wider_answer():
     assert any("L40S" in reason for reason in sibling.reasons)
 
 
+def test_a_dtype_never_seen_is_wider_and_says_so():
+    half, double = (
+        forecast("h100", functional.conv2d, meta(64, 256, 56, 56, dtype=t), meta(256, 256, 3, 3, dtype=t))
+        for t in (torch.float16, torch.float64)
+    )
+    assert width(double) > width(half)
+    assert any("has seen no fp64 convolutions" in reason for reason in double.reasons)
+
+
 def test_a_dtype_hardly_seen_is_wider_and_says_so():
     half, double = (
         forecast("h100", torch.mm, *[meta(4096, 4096, dtype=t)] * 2) for t in (torch.bfloat16, torch.float64)

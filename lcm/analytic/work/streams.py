@@ -183,9 +183,8 @@ def index(op: Op, work: Work) -> None:
         work.elements = max(spec.numel for spec in op.inputs[1:])
     if work.backward or op.arg("accumulate"):  # these sort their indices first
         work.launches = 6
-    picked = op.inputs[-1].numel if name in ("embedding", "index_select") else 0
-    if picked <= 16:  # For so few, each thread goes through all the indices.
-        work.serial_reads = 2 * picked
+    if name in ("embedding", "index_select") and (picked := op.inputs[-1].numel) <= 16:
+        work.serial_reads = 2 * picked  # For so few, each thread goes through all the indices.
     if name == "nll_loss_forward" and op.arg("reduction"):  # One block of 32 to 1,024 threads sums all rows.
         rows = op.inputs[1].numel
         work.serial_reads = 3 * math.ceil(rows / min(max(rows // 16, 32), 1024))
