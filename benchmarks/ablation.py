@@ -22,11 +22,11 @@ from lcm.training.corpus import gather, trainable
 from lcm.training.covering import coverage_of
 from lcm.training.evaluation.figures import KERNELS, OPS, TIME, figures_of
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Recipe
+from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import make_holdout
 from lcm.training.sampling import add_weights
 from lcm.training.scoring import consult_on, score
-from lcm.training.workers import Job, train_members
+from lcm.training.workers import MemberTask, train_members
 
 STORES = [Path(__file__).parents[1] / "data" / name for name in ("measurements", "runs")]
 TESTS = [
@@ -45,9 +45,9 @@ def errors(examples, manifest, fold, seeds, jobs):
     left_out = make_holdout(examples, manifest.folds, manifest.seed, usable=usable).left_out[fold]
     tokens, coverage = examples.tokens_of(usable), coverage_of(examples, usable)
     runs = [
-        Job(
+        MemberTask(
             f"{messages}-{seed}",
-            replace(Recipe(), message_passing=messages),
+            replace(Hyperparameters(), message_passing=messages),
             seed,
             usable & ~left_out,
             tokens,

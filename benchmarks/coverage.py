@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import lcm
-from lcm.datasets.programs import Build, Program, hugging_face, load_program
 from lcm.graph.kinds import kind_of
+from lcm.workloads.programs import Build, Program, hugging_face, load_program
 
 ARCHITECTURES = {
     "encoders": "bert roberta distilbert albert electra deberta-v2 mpnet modernbert xlm-roberta longformer",

@@ -12,7 +12,7 @@ import numpy as np
 from lcm.cost.text import table
 from lcm.datasets.cache import load_labels
 from lcm.model.bundle import load_bundle
-from lcm.model.network import Network
+from lcm.model.network import Gnn
 from lcm.training.ensemble import MAIN
 from lcm.training.evaluation.figures import percent_error
 from lcm.training.examples import make_examples
@@ -66,6 +66,6 @@ def rows(base, data, name):
 if __name__ == "__main__":
     study, data = load_bundle(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None
     # The study is one network, and fine-tuning needs a member for each fold.
-    base = replace(study, network=Network.join([study.network] * RECIPE.folds))
+    base = replace(study, network=Gnn.join([study.network] * RECIPE.folds))
     header = ["left out", "labels", "error", "covered", "half-width", "took"]
     print(table([header, *(row for name in TABLES for row in rows(base, data, name))]))

@@ -17,9 +17,9 @@ from torch import nn
 import lcm
 from lcm.cost.text import table
 from lcm.graph.kinds import is_free
-from lcm.profiling.cpu import CpuBackend
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import ops_of
+from lcm.profiling.backends.cpu import CpuBackend
+from lcm.store.parquet import read_records
+from lcm.store.record import ops_of
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 SLOW_S = 0.25

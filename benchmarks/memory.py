@@ -25,10 +25,10 @@ from lcm.analytic.workspace.cuda import CUBLASLT_BYTES, cublas_workspaces, takes
 from lcm.cost.text import table
 from lcm.datasets.cache import load_labels
 from lcm.datasets.own import labels_from_store
-from lcm.datasets.programs import load_program
-from lcm.datasets.weightless import weightless
 from lcm.devices import resolve_device
 from lcm.files import cache_dir, read_json
+from lcm.workloads.programs import load_program
+from lcm.workloads.weightless import weightless
 
 WORTH_EXPLAINING = 0.08
 CPU, CUDA = 0, 1  # The profiler's device types.

@@ -13,7 +13,7 @@ from pathlib import Path
 import lcm
 from lcm.datasets.public.neusight_models import read_runs
 from lcm.datasets.public.neusight_ops import STEP
-from lcm.datasets.public.recipe import Recipe
+from lcm.datasets.public.recipe import Benchmark
 from lcm.datasets.public.tracer import build, trace
 from lcm.planning import Plan, predict_plan
 
@@ -25,7 +25,7 @@ trace_once = cache(trace)
 
 def graph_of(run, batch):
     config = json.dumps(json.loads(run.config.read_text()))
-    recipe = Recipe(
+    recipe = Benchmark(
         "transformers", run.model, run.seq, "a100", run.train, fused_attention=False, config=config
     )
     graph = trace_once(build_once(recipe), recipe, batch)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from lcm.cost.text import table
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import Measurement, Record, device_key, settings_key
+from lcm.store.parquet import read_records
+from lcm.store.record import Measurement, Record, device_key, settings_key
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 SHORT_MS = 0.05

@@ -26,7 +26,7 @@ from lcm.datasets.runs.importing import traced_runs
 from lcm.datasets.runs.matching import match
 from lcm.datasets.runs.recording import read_runs
 from lcm.devices import resolve_device
-from lcm.profiling.parquet import read_records
+from lcm.store.parquet import read_records
 
 WORKSPACE_TOLERANCE = 0.1
 SHOWN = 6

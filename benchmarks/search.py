@@ -16,8 +16,8 @@ from timm.models.resnet import Bottleneck, ResNet
 import lcm
 from lcm.cost.text import table
 from lcm.cost.units import size
-from lcm.datasets.weightless import weightless
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec
+from lcm.workloads.weightless import weightless
 
 DEVICE = "h100"
 SAMPLED_EVERY = 1000

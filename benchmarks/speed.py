@@ -27,7 +27,7 @@ from torch.distributed._tools import MemTracker, RuntimeEstimator
 
 import lcm
 from lcm.cost.text import table
-from lcm.datasets.weightless import weightless
+from lcm.workloads.weightless import weightless
 
 ONCE_OVER_S = 3
 PATIENCE_S = 10

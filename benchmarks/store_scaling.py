@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lcm.cost.text import table
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import Record
-from lcm.profiling.store import Store
+from lcm.store.parquet import read_records
+from lcm.store.record import Record
+from lcm.store.sqlite import Store
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 COUNTS = (5_000, 50_000)

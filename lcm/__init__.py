@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from lcm.errors import LcmError
     from lcm.graph import Graph
     from lcm.predictor import Predictor, predict
-    from lcm.profiling.backend import Backend
+    from lcm.profiling.backends.backend import Backend
     from lcm.profiling.measure import measure
-    from lcm.profiling.traces import read_trace
+    from lcm.traces import read_trace
     from lcm.tracing import capture
 
 __version__ = "0.1.0"
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Backend": "lcm.profiling.backend",
+    "Backend": "lcm.profiling.backends.backend",
     "Cost": "lcm.cost",
     "DeviceSpec": "lcm.devices",
     "Estimate": "lcm.cost",
@@ -49,7 +49,7 @@ _HOMES = {
     "capture": "lcm.tracing",
     "measure": "lcm.profiling.measure",
     "predict": "lcm.predictor",
-    "read_trace": "lcm.profiling.traces",
+    "read_trace": "lcm.traces",
 }
 
 

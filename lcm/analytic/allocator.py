@@ -28,7 +28,7 @@ def segment_bytes(size: int) -> int:
     return _SHARED_SEGMENT if size < _OWN_SEGMENT_FROM else round_up(size, _OWN_SEGMENT_STEP)
 
 
-class Pool:
+class BlockPool:
     """The small or the large blocks of one stream. Segments are kept until `empty_cache`."""
 
     __slots__ = (

@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, Pool, segment_bytes
+from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, BlockPool, segment_bytes
 from lcm.analytic.workspace.cuda import cublas_workspaces
 from lcm.analytic.workspace.kernels import resident_threads
 from lcm.cost import MemoryProfile
@@ -23,7 +23,7 @@ Allocation = tuple[int, str, int | None, int | None, str, bool, object]
 
 
 @dataclass(frozen=True, slots=True)
-class Replay:
+class MemoryReplay:
     """The memory of a step that has run before, so that the allocator's cache is warm."""
 
     peak_bytes: int
@@ -50,7 +50,7 @@ class Replay:
         )
 
 
-def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> Replay:
+def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> MemoryReplay:
     """Replay `graph` on `device`. `workspace_bytes` is what each op holds only while it runs.
 
     What a step leaves behind (its outputs and gradients) is dropped before the next one begins.
@@ -106,12 +106,12 @@ def _allocations(graph: Graph, workspace_bytes: np.ndarray | None) -> list[Alloc
     return allocations
 
 
-def _replay_plain(op_count: int, allocations: list[Allocation]) -> Replay:
+def _replay_plain(op_count: int, allocations: list[Allocation]) -> MemoryReplay:
     peak = max(live_bytes(op_count, allocations))
-    return Replay(peak, peak, op_count, allocations, [allocation[0] for allocation in allocations])
+    return MemoryReplay(peak, peak, op_count, allocations, [allocation[0] for allocation in allocations])
 
 
-def _replay_cached(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -> Replay:
+def _replay_cached(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -> MemoryReplay:
     """Run the first step, which fills the cache, and then the step that counts."""
     sizes, pools, set_up, step, frees = _schedule(graph, allocations, device)
     numbers = frees - 1
@@ -139,7 +139,7 @@ def _replay_cached(graph: Graph, allocations: list[Allocation], device: DeviceSp
             if held > peak:
                 peak = held
     reserved = sum(pool.reserved_bytes for pool in set(pools.values()))
-    return Replay(peak, reserved, len(graph), allocations, granted)
+    return MemoryReplay(peak, reserved, len(graph), allocations, granted)
 
 
 class _Schedule(NamedTuple):
@@ -147,7 +147,7 @@ class _Schedule(NamedTuple):
 
     sizes: list[int]
     """The rounded request of each allocation, by its number."""
-    pools: dict[int, Pool]
+    pools: dict[int, BlockPool]
     set_up: list[int]
     """Made once, before or during the first step, and kept for good."""
     step: list[int]
@@ -167,7 +167,9 @@ def _schedule(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -
     frees = 1 << len(allocations).bit_length()
     moment = 2 * frees  # Moment 0 is before the step, and node i runs at moment i + 1.
     sizes, pools, set_up, step = [0] * len(allocations), {}, [], []
-    streams: defaultdict[int, tuple[Pool, Pool]] = defaultdict(lambda: (Pool(small=False), Pool(small=True)))
+    streams: defaultdict[int, tuple[BlockPool, BlockPool]] = defaultdict(
+        lambda: (BlockPool(small=False), BlockPool(small=True))
+    )
     for number, (size, kind, first, last, _, host, _) in enumerate(allocations):
         if host or not size:
             continue

@@ -33,7 +33,7 @@ def command(
 
     from lcm.profiling.checkup import check_backend, check_store
     from lcm.profiling.measurer import Measurer
-    from lcm.profiling.record import device_key
+    from lcm.store.record import device_key
 
     measurer = Measurer(name)
     versions = {"lcm": lcm.__version__, **measurer.versions}

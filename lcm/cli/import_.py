@@ -147,8 +147,8 @@ def _import_traces(paths: list[Path], store: str | None, device: str | None, fam
 
 def _import_runs(paths: list[Path], store: str | None, out: Path | None) -> None:
     from lcm.datasets.runs.importing import matched_share, records_of_runs
-    from lcm.profiling.parquet import export
-    from lcm.profiling.store import Store
+    from lcm.store.parquet import export
+    from lcm.store.sqlite import Store
 
     if len(paths) != 1:
         raise LcmError("Give one PATH, the folder with programs.py, as in `lcm import runs PATH`.")

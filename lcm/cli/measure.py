@@ -33,7 +33,7 @@ def command(
     from lcm.profiling.measure import measure
     from lcm.profiling.measurer import Measurer
     from lcm.profiling.sampling import Sampling
-    from lcm.profiling.store import Default
+    from lcm.store.sqlite import Default
 
     sampling: dict[str, Any] = {"warmup": warmup, "repeats": repeats, "method": method}
     # Bad options are refused before the model is built, and the worker starts meanwhile.

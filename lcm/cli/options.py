@@ -52,7 +52,7 @@ JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a tabl
 
 def store_path(option: str | None) -> Path | None:
     """The file that --store names, or None if nothing is to be kept."""
-    from lcm.profiling.store import default_path
+    from lcm.store.sqlite import default_path
 
     if option is None:
         return default_path()
@@ -86,9 +86,9 @@ class ProgramOptions:
 
     def call(self, function: Callable[..., Named], program: str) -> Named:
         """`function(model, args, kwargs, **step_options)` for a program, whose name the result takes."""
-        from lcm.datasets.programs import load_program
         from lcm.graph import Graph, Step
         from lcm.profiling.settings import torch_settings
+        from lcm.workloads.programs import load_program
 
         if self.optimizer and not self.train:
             raise LcmError("--optimizer is part of a training step. Add --train, or leave it out.")

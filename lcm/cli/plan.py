@@ -12,7 +12,7 @@ from lcm.cli.options import DeviceOption, JsonOption, PredictorOptions, ProgramA
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
-    from lcm.planning.plan import PlanCost
+    from lcm.planning.parallel.plan import PlanCost
 
 FORMAT = "lcm-plans"
 VERSION = 1

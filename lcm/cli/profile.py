@@ -17,9 +17,9 @@ from lcm.cli.options import AllowOpsOption, DeviceOption, ProgramOptions, StoreO
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
-    from lcm.datasets.campaign.clock import Clock
-    from lcm.datasets.campaign.plan import Job
-    from lcm.datasets.campaign.run import Tally
+    from lcm.campaign.clock import Clock
+    from lcm.campaign.plan import WorkItem
+    from lcm.campaign.run import Tally
     from lcm.devices import DeviceSpec
     from lcm.graph import Graph
     from lcm.profiling.live import UserProgram
@@ -65,27 +65,27 @@ def command(
     if export and export.exists():
         raise LcmError(f"{export} exists already. Name another file, or delete that one first.")
 
-    from lcm.datasets.campaign.clock import Clock
-    from lcm.datasets.campaign.cluster import ray_stations
-    from lcm.datasets.campaign.plan import Plan, own_jobs
-    from lcm.datasets.campaign.prepare import prepared, tracing_processes
-    from lcm.datasets.campaign.run import Campaign
-    from lcm.datasets.campaign.station import LocalStation
+    from lcm.campaign.clock import Clock
+    from lcm.campaign.cluster import ray_stations
+    from lcm.campaign.plan import Curriculum, own_jobs
+    from lcm.campaign.prepare import prepared, tracing_processes
+    from lcm.campaign.run import Campaign
+    from lcm.campaign.station import LocalStation
     from lcm.devices import resolve_device
-    from lcm.profiling import parquet
-    from lcm.profiling.store import Store
+    from lcm.store import parquet
+    from lcm.store.sqlite import Store
 
     clock = Clock(60 * minutes)
     skipped: Counter[str] = Counter()
 
-    def source(spec: "DeviceSpec") -> "Generator[Job, None, None]":
+    def source(spec: "DeviceSpec") -> "Generator[WorkItem, None, None]":
         if programs:
             yield from own_jobs([_trace(options, program, spec) for program in programs])
         else:
             count = rounds or (_DRY_ROUNDS if dry_run else None)
             processes = tracing_processes(spec.kind)
             yield from prepared(
-                Plan.for_device(spec, seed), count, processes, clock, lambda why: skipped.update([why])
+                Curriculum.for_device(spec, seed), count, processes, clock, lambda why: skipped.update([why])
             )
 
     if dry_run:
@@ -156,7 +156,7 @@ def _tell(title: str, causes: Counter[str]) -> None:
             print(f"  {count} x {printable(cause)}")
 
 
-def _list(jobs: "Iterable[Job]") -> None:
+def _list(jobs: "Iterable[WorkItem]") -> None:
     from lcm.cost.text import table
     from lcm.graph import Graph
     from lcm.graph.kinds import kind_of
@@ -174,7 +174,7 @@ def _list(jobs: "Iterable[Job]") -> None:
 
 
 @contextmanager
-def _progress(clock: "Clock") -> "Iterator[Callable[[Tally, Job], None]]":
+def _progress(clock: "Clock") -> "Iterator[Callable[[Tally, WorkItem], None]]":
     """One line, rewritten on a terminal. It has no thread of its own, which would disturb the timings."""
     from lcm.cost.text import printable
 
@@ -182,7 +182,7 @@ def _progress(clock: "Clock") -> "Iterator[Callable[[Tally, Job], None]]":
     width = shutil.get_terminal_size().columns - 1
     due = 0.0
 
-    def report(tally: "Tally", job: "Job") -> None:
+    def report(tally: "Tally", job: "WorkItem") -> None:
         nonlocal due
         if time.monotonic() < due:
             return

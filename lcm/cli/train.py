@@ -81,7 +81,7 @@ def command(
     from lcm.training.corpus import trainable
     from lcm.training.ensemble import TrainingPlan
     from lcm.training.evaluation.display import as_text
-    from lcm.training.fitting import Recipe
+    from lcm.training.fitting import Hyperparameters
     from lcm.training.runs import run_training
     from lcm.training.tracking import MlflowTracker, Tracker
 
@@ -108,7 +108,7 @@ def command(
     if start:
         recipe = replace(finetuning.RECIPE, seed=start.seed, folds=start.folds)
     else:
-        recipe = Recipe(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
+        recipe = Hyperparameters(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
     recipe = replace(recipe, steps=steps or recipe.steps, width=width or recipe.width)
     plan = TrainingPlan(
         examples,

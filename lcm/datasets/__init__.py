@@ -1,1 +1,1 @@
-"""Labelled graphs: public importers, samplers, the zoo, campaigns and splits."""
+"""Labelled graphs: importers, labels and splits."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import Host
 from lcm.graph import Graph, Step
-from lcm.profiling.record import Kernel, Method
+from lcm.store.record import Kernel, Method
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from lcm.cost.text import printable
 from lcm.cost.units import duration, percent, size
-from lcm.datasets.families import family_of
 from lcm.datasets.label import Label
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.devices.hosts import Host
@@ -17,12 +16,13 @@ from lcm.files import PathLike
 from lcm.graph import Op, Target
 from lcm.graph.graph import graph_of
 from lcm.graph.kinds import kind_of
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import CONTENDED, THROTTLED, Measurement, Record, device_key
-from lcm.profiling.store import Store
+from lcm.store.parquet import read_records
+from lcm.store.record import CONTENDED, THROTTLED, Measurement, Record, device_key
+from lcm.store.sqlite import Store
+from lcm.workloads.families import family_of
 
 if TYPE_CHECKING:
-    from lcm.profiling.traces.trace import Trace
+    from lcm.traces.trace import Trace
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def labels_from_store(path: PathLike) -> Iterator[Label]:
 
 def labels_from_trace(path: PathLike, *, source: str = "trace", family: str | None = None) -> list[Label]:
     """A label for each distinct step. There are none if the trace has no shapes or its GPU is unknown."""
-    from lcm.profiling.traces.trace import open_trace
+    from lcm.traces.trace import open_trace
 
     trace = open_trace(path)
     records = _records(trace, trace.device, family) if trace.device else []
@@ -53,8 +53,8 @@ def import_trace(
     path: PathLike, store_path: PathLike, device: "DeviceLike | None" = None, family: str | None = None
 ) -> list[str]:
     """Put what can be learned from a trace into a store. Returns the lines of a report."""
-    from lcm.profiling.traces.reader import cost_of
-    from lcm.profiling.traces.trace import open_trace
+    from lcm.traces.reader import cost_of
+    from lcm.traces.trace import open_trace
 
     store = Store(store_path)
     trace = open_trace(path, device=device)
@@ -97,7 +97,7 @@ def _this_cpu(trace: "Trace") -> DeviceSpec | None:
 
 
 def _records(trace: "Trace", device: DeviceSpec, family: str | None) -> list[tuple[Record, Measurement]]:
-    from lcm.profiling.traces.rebuild import rebuild
+    from lcm.traces.rebuild import rebuild
 
     version = trace.recording.torch_version
     records = []

@@ -20,7 +20,7 @@ from lcm.model import registry
 from lcm.model.calibration import Calibration, Line, Spreads
 from lcm.model.coverage import Coverage
 from lcm.model.host import HostModel
-from lcm.model.network import Network, Shape
+from lcm.model.network import Gnn, Shape
 from lcm.model.setting import Tokens, device_key, known_as
 from lcm.model.v1 import BundleV1
 
@@ -40,7 +40,7 @@ _CARD, _WEIGHTS = "bundle.json", "weights.safetensors"
 class Bundle:
     """The network has a member for each cross-validation fold, so every label was left out of one of them."""
 
-    network: Network
+    network: Gnn
     tokens: tuple[str, ...]
     """By id. The first is the unknown token."""
     coverage: Coverage = field(default_factory=Coverage)
@@ -212,7 +212,7 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
     coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed", "compiled")}
     calibration, *fold_calibrations = map(_calibration, card["calibrations"])
     return Bundle(
-        network=Network.of(shape, state),
+        network=Gnn.of(shape, state),
         tokens=tuple(card["tokens"]),
         coverage=Coverage(**coverage),
         calibration=calibration,

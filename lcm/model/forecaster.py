@@ -10,7 +10,7 @@ import numpy as np
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph, Step
-from lcm.graph.compiled import as_compiled
+from lcm.graph.passes.compiled import as_compiled
 from lcm.model.assessment import Assessment, assess, consult
 from lcm.model.batch import Batch, encode
 from lcm.model.bundle import Bundle

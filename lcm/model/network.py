@@ -102,7 +102,7 @@ def scatter_messages(senders: Tensor, sites: Tensor, index: Tensor, edges: Tenso
     return torch.zeros_like(sites).index_add_(1, index[1], sent)
 
 
-class Network(nn.Module):
+class Gnn(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -126,22 +126,22 @@ class Network(nn.Module):
         self.register_buffer("whitening", torch.zeros(members, experts, width, width))
 
     @staticmethod
-    def of(shape: Shape, state: dict[str, Tensor]) -> "Network":
+    def of(shape: Shape, state: dict[str, Tensor]) -> "Gnn":
         """The frozen network with these weights. Building it draws no random numbers."""
         with torch.device("meta"):
-            network = Network(shape)
+            network = Gnn(shape)
         network.load_state_dict(state, assign=True)
         return network.requires_grad_(False).eval()
 
     @staticmethod
-    def join(members: Sequence["Network"]) -> "Network":
+    def join(members: Sequence["Gnn"]) -> "Gnn":
         states = [member.state_dict() for member in members]
         state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
-        return Network.of(replace(members[0].shape, members=len(state["tokens"])), state)
+        return Gnn.of(replace(members[0].shape, members=len(state["tokens"])), state)
 
-    def member(self, index: int) -> "Network":
+    def member(self, index: int) -> "Gnn":
         state = {name: each[index : index + 1].clone() for name, each in self.state_dict().items()}
-        return Network.of(replace(self.shape, members=1), state)
+        return Gnn.of(replace(self.shape, members=1), state)
 
     def forward(self, inputs: Inputs, propagate: Propagate = scatter_messages) -> Output:
         op, sites = inputs.sites["op"], inputs.sites

@@ -4,17 +4,17 @@ Each function takes `device` and the other options of `lcm.predict`, or a ready 
 """
 
 from lcm.analytic.collectives import Network
-from lcm.graph.fusion import fuse
+from lcm.graph.passes.fusion import fuse
 from lcm.planning.builder import GraphBuilder
 from lcm.planning.comparing import compare
 from lcm.planning.fitting import largest_fit
 from lcm.planning.kernels import kernel
-from lcm.planning.parallel import predict_plan, search_plans
-from lcm.planning.plan import Plan
+from lcm.planning.parallel.plan import Plan
+from lcm.planning.parallel.search import predict_plan, search_plans
 from lcm.planning.ranking import rank
 from lcm.planning.simulation import bucket, collective_time, simulate
 from lcm.planning.tuning import tune
-from lcm.profiling.runner import outputs_of
+from lcm.profiling.executor.runner import outputs_of
 
 __all__ = [
     "GraphBuilder",

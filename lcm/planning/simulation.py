@@ -16,12 +16,12 @@ from lcm.cost.units import duration
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Graph, Node
-from lcm.graph.bucketing import CANDIDATE_MIB, bucket_all_reduces
 from lcm.graph.collective import COMMUNICATION_STREAM, collective_kind
-from lcm.graph.compiled import as_compiled
 from lcm.graph.graph import check_graph
 from lcm.graph.kinds import is_free
-from lcm.graph.ordering import dependencies, describe, issue_order
+from lcm.graph.passes.bucketing import CANDIDATE_MIB, bucket_all_reduces
+from lcm.graph.passes.compiled import as_compiled
+from lcm.graph.passes.ordering import dependencies, describe, issue_order
 from lcm.planning.builder import SERIAL, Devices, as_devices
 from lcm.planning.request import check_amount, check_count, lasting_reasons, split_options
 from lcm.predictor import Predictor

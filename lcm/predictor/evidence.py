@@ -7,7 +7,7 @@ from lcm.cost import Estimate
 from lcm.devices import Host
 from lcm.graph import Graph
 from lcm.model.forecast import Forecast
-from lcm.profiling.record import Record
+from lcm.store.record import Record
 
 
 @dataclass(frozen=True, slots=True)

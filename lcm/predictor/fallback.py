@@ -15,10 +15,10 @@ from lcm.predictor.evidence import Evidence, is_settled
 from lcm.predictor.footprint import footprint
 from lcm.predictor.policy import Policy
 from lcm.predictor.records import Records
-from lcm.predictor.shortlist import Candidate, shortlist, whole_seconds
+from lcm.predictor.shortlist import ShortlistedOp, shortlist, whole_seconds
 from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import NO_MEASURE_VARIABLE, measuring_is_off
-from lcm.profiling.record import Failure, Record
+from lcm.store.record import Failure, Record
 
 _SAMPLE_SPREAD = 0.04
 """How far one op's samples are expected to scatter, before any has been taken."""
@@ -68,11 +68,11 @@ def narrow(
             if allowance_s <= case.whole.spent_s:  # A repeated query measures nothing.
                 return _out_of_time(case, policy)
             case = replace(case, whole=None)
-        return _Attempt(case, live, records, policy, deadline, allowance_s).run()
+        return _Measuring(case, live, records, policy, deadline, allowance_s).run()
 
 
 @dataclass
-class _Attempt:
+class _Measuring:
     case: Evidence
     live: UserProgram | None
     records: Records
@@ -121,7 +121,7 @@ class _Attempt:
         stopped = any(_cause(record) in ("busy", "deadline") for record in self.case.records)
         return stopped or _is_done(self.case, self.policy)
 
-    def at_best(self, candidates: Sequence[Candidate]) -> Forecast:
+    def at_best(self, candidates: Sequence[ShortlistedOp]) -> Forecast:
         """The forecast if each op that there is time for were measured, and came out as predicted."""
         forecast, left_s = self.case.forecast, self.left_s
         noise = math.hypot(self.records.measurer.backend.repeatability, _SAMPLE_SPREAD)
@@ -136,7 +136,7 @@ class _Attempt:
             {n: spread_estimate(forecast.alone_ms[n], noise, "measured") for n in nodes}
         )
 
-    def measure_op(self, candidate: Candidate) -> None:
+    def measure_op(self, candidate: ShortlistedOp) -> None:
         graph, measurer = self.case.graph, self.records.measurer
         record = measurer.measure_op(
             candidate.op, graph.step, trusted=not graph.from_file, deadline=self.deadline

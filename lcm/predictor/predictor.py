@@ -23,7 +23,7 @@ from lcm.predictor.policy import Fallback, Policy
 from lcm.predictor.records import Records
 from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import Measurer
-from lcm.profiling.store import Default, open_store
+from lcm.store.sqlite import Default, open_store
 from lcm.tracing import as_graph
 
 Errors = Literal["raise", "return"]

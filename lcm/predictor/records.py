@@ -9,8 +9,8 @@ import numpy as np
 from lcm.graph import Graph, Op, Step
 from lcm.predictor.evidence import Evidence
 from lcm.profiling.measurer import Measurer
-from lcm.profiling.record import Record, settings_key, subject_of
-from lcm.profiling.store import UnwritableStore
+from lcm.store.record import Record, settings_key, subject_of
+from lcm.store.sqlite import UnwritableStore
 
 
 class Records:

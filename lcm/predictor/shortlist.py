@@ -18,7 +18,7 @@ _FILLED_BYTES_A_S = {"cpu": 5e9, "cuda": 5e10}
 _COMPILE_OP_S, _COMPILE_STEP_S = 3.0, 20.0
 
 
-class Candidate(NamedTuple):
+class ShortlistedOp(NamedTuple):
     op: Op
     nodes: list[int]
     doubt_ms: float
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
     expected_s: float
 
 
-def shortlist(forecast: Forecast, device: DeviceSpec, tried: Container[str] = ()) -> list[Candidate]:
+def shortlist(forecast: Forecast, device: DeviceSpec, tried: Container[str] = ()) -> list[ShortlistedOp]:
     """Each distinct op that does work. Those that no data backs come first: their cost could be anything."""
     calls = defaultdict(list)
     nodes = forecast.graph.nodes
@@ -35,7 +35,9 @@ def shortlist(forecast: Forecast, device: DeviceSpec, tried: Container[str] = ()
             calls[nodes[index].op].append(index)
     doubts_ms = forecast.device_ms * forecast.step_spread
     candidates = [
-        Candidate(op, ids, float(doubts_ms[ids].sum()), _op_seconds(op, forecast.alone_ms[ids[0]], device))
+        ShortlistedOp(
+            op, ids, float(doubts_ms[ids].sum()), _op_seconds(op, forecast.alone_ms[ids[0]], device)
+        )
         for op, ids in calls.items()
     ]
     return sorted(

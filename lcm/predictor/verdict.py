@@ -13,7 +13,7 @@ from lcm.graph import kinds
 from lcm.model.forecast import Forecast
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.footprint import GUESS_FACTOR
-from lcm.profiling.record import CONTENDED, THROTTLED, Record
+from lcm.store.record import CONTENDED, THROTTLED, Record
 
 _NAMED = 3
 

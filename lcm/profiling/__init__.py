@@ -1,1 +1,1 @@
-"""Ground truth: running graphs on real devices, reading traces, and the store."""
+"""Measuring: running ops and steps on real devices."""

@@ -18,11 +18,11 @@ from lcm.devices import DeviceSpec
 from lcm.graph import Input, Op, Step, TensorSpec
 from lcm.graph.graph import graph_of
 from lcm.profiling import isolation
-from lcm.profiling.backend import Backend
+from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job, least_bytes
 from lcm.profiling.lock import IN_USE, device_lock
-from lcm.profiling.record import Failure, Measurement, Outcome
 from lcm.profiling.session import LOCK_S, OUT_OF_TIME, START_S, Limits, is_portable, worker_for
+from lcm.store.record import Failure, Measurement, Outcome
 
 OPS_A_WORKER = 32
 _MOST_WORKERS = 6

@@ -10,9 +10,9 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec
 from lcm.profiling.measurer import Measurer
-from lcm.profiling.record import Measurement, Record
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store
+from lcm.store.record import Measurement, Record
+from lcm.store.sqlite import Store
 
 Verdict = Literal["ok", "warning", "failed"]
 

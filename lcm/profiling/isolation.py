@@ -25,11 +25,11 @@ import torch
 
 import lcm
 from lcm.errors import first_line
-from lcm.profiling.backend import Backend
+from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job
 from lcm.profiling.lock import IN_USE, seconds_until
-from lcm.profiling.record import Failure, Outcome, outcome_from_json, outcome_to_json
 from lcm.profiling.worker import ACCEPTED, READY
+from lcm.store.record import Failure, Outcome, outcome_from_json, outcome_to_json
 
 TIMED_OUT = Failure("timeout", "It did not finish in time.")
 

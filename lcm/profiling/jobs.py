@@ -16,10 +16,13 @@ from lcm.cost.units import size
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Op, Step, kinds
 from lcm.graph.graph import graph_of
-from lcm.profiling.backend import Backend, Stopwatch, Workload
+from lcm.profiling.backends.backend import Backend, Stopwatch, Workload
+from lcm.profiling.executor.runner import Replay
 from lcm.profiling.kernels import NO_PROFILER, STEP_RUNS, profile_calls, profile_step
 from lcm.profiling.live import Builder
-from lcm.profiling.record import (
+from lcm.profiling.sampling import PROBE_S, Sample, Sampling, Timer
+from lcm.profiling.settings import torch_settings
+from lcm.store.record import (
     CONTENDED,
     THROTTLED,
     Failure,
@@ -28,9 +31,6 @@ from lcm.profiling.record import (
     program_from_json,
     program_to_json,
 )
-from lcm.profiling.runner import Replay
-from lcm.profiling.sampling import PROBE_S, Sample, Sampler, Sampling
-from lcm.profiling.settings import torch_settings
 
 Live = Callable[[Graph, torch.device], Workload]
 """Makes the program's own step on a device."""
@@ -170,7 +170,7 @@ def _measure(backend: Backend, job: Job, free_bytes: int, own_process: bool, liv
     if own_process:
         backend.limit_memory(limit_bytes)
 
-    sampler = Sampler(
+    sampler = Timer(
         backend, job.sampling, _OP_BUDGET_MS if job.task == "op" else _STEP_BUDGET_MS, end, job.threads
     )
     with _as_traced(job):
@@ -209,7 +209,7 @@ def _measure(backend: Backend, job: Job, free_bytes: int, own_process: bool, liv
     )
 
 
-def _time_op(backend: Backend, work: Replay, sampler: Sampler, sampling: Sampling) -> Measurement:
+def _time_op(backend: Backend, work: Replay, sampler: Timer, sampling: Sampling) -> Measurement:
     call = work.first_op()
     backend.settle()
     last_ms = sampler.warm_up(call)
@@ -235,7 +235,7 @@ def _runs_filling(sample_ms: float, run_ms: float) -> int:
 
 
 def _time_step(
-    backend: Backend, work: Workload, sampler: Sampler, sampling: Sampling, graph: Graph
+    backend: Backend, work: Workload, sampler: Timer, sampling: Sampling, graph: Graph
 ) -> Measurement:
     def run_once() -> None:
         work.reset()

@@ -5,20 +5,12 @@ from dataclasses import replace
 from itertools import count
 
 from lcm.graph import Graph, kinds
-from lcm.profiling.backend import Backend, Workload
-from lcm.profiling.kineto import Profile, op_range, run_range
-from lcm.profiling.record import NO_OP, Failure, Measurement
+from lcm.profiling.backends.backend import Backend, Workload
+from lcm.profiling.backends.kineto import Profile, op_range, run_range
 from lcm.profiling.sampling import Sampling, noise_flags
-from lcm.profiling.traces.attribution import (
-    Event,
-    as_kernels,
-    attribute,
-    busy_us,
-    enclosing,
-    parents,
-    union_ms,
-)
-from lcm.profiling.traces.matching import OpTree, match
+from lcm.store.record import NO_OP, Failure, Measurement
+from lcm.traces.attribution import Event, as_kernels, attribute, busy_us, enclosing, parents, union_ms
+from lcm.traces.matching import OpTree, match
 
 NO_PROFILER = Failure("refused", "The profiler (CUPTI) is refused here.")
 _NO_KERNELS = Failure("error", "The profiler has no whole record of its kernels.")

@@ -14,9 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lcm.errors import LcmError
 from lcm.graph import Graph, Storage, StorageKind
-from lcm.profiling.calls import view
-from lcm.profiling.plan import Watch
-from lcm.profiling.standins import StandIns
+from lcm.profiling.executor.calls import view
+from lcm.profiling.executor.interpreter import Watch
+from lcm.profiling.executor.synthetic import StandIns
 from lcm.tracing.copying import Copier
 from lcm.tracing.layouts import spec_of
 from lcm.tracing.options import is_factory, loss_of, read_arguments, read_options

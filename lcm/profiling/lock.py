@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from lcm.errors import LcmError, first_line
-from lcm.profiling.record import Failure
+from lcm.store.record import Failure
 
 FOLDER_VARIABLE = "LCM_LOCK_DIR"
 IN_USE = Failure("busy", "Another measurement is running on this device, so nothing was measured.")

@@ -18,9 +18,9 @@ from lcm.graph import Graph, kinds
 from lcm.graph.graph import graph_of
 from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import Measurer
-from lcm.profiling.record import COLD, CONTENDED, NOISY, THROTTLED, Measurement, Record
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Default, open_store
+from lcm.store.record import COLD, CONTENDED, NOISY, THROTTLED, Measurement, Record
+from lcm.store.sqlite import Default, open_store
 from lcm.tracing import as_graph
 
 _TOLERANCE = 0.2

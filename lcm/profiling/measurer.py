@@ -13,7 +13,8 @@ from lcm.devices.hosts import local_host
 from lcm.devices.local import registered_backend, split_name
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op, Step, kinds
-from lcm.profiling.record import (
+from lcm.profiling.sampling import PROBE_S, Sampling
+from lcm.store.record import (
     COLD,
     CONTENDED,
     Failure,
@@ -24,11 +25,10 @@ from lcm.profiling.record import (
     ops_of,
     subject_of,
 )
-from lcm.profiling.sampling import PROBE_S, Sampling
-from lcm.profiling.store import EAGER_METHODS, Store, UnwritableStore
+from lcm.store.sqlite import EAGER_METHODS, Store, UnwritableStore
 
 if TYPE_CHECKING:
-    from lcm.profiling.backend import Backend
+    from lcm.profiling.backends.backend import Backend
     from lcm.profiling.jobs import Job
     from lcm.profiling.live import Builder, UserProgram
 
@@ -54,11 +54,11 @@ def measuring_is_off() -> bool:
 def open_backend(local_name: str) -> "Backend":
     kind, index = split_name(local_name)
     if kind == "cpu":
-        from lcm.profiling.cpu import CpuBackend
+        from lcm.profiling.backends.cpu import CpuBackend
 
         return CpuBackend()
     if kind == "cuda":
-        from lcm.profiling.cuda import CudaBackend
+        from lcm.profiling.backends.cuda import CudaBackend
 
         return CudaBackend(index or 0)
     if backend := registered_backend(kind):
@@ -248,7 +248,7 @@ class Measurer:
         )
 
     def _refusal(self, request: Request) -> Failure | None:
-        from lcm.profiling import allowlist
+        from lcm.profiling.executor import allowlist
 
         why = allowlist.refusal(ops_of(request.program), trusted=request.trusted, allow_ops=self._allow_ops)
         return Failure("refused", why) if why else None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lcm.cost.units import duration
-from lcm.profiling.record import NOISY, Failure, Measurement, Outcome
+from lcm.store.record import NOISY, Failure, Measurement, Outcome
 
 _NOTABLE_RATIO = 1.5
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lcm.errors import LcmError, unknown
-from lcm.profiling.record import COLD, CONTENDED, NOISY, THROTTLED, spread
+from lcm.store.record import COLD, CONTENDED, NOISY, THROTTLED, spread
 
 if TYPE_CHECKING:
-    from lcm.profiling.backend import Backend
+    from lcm.profiling.backends.backend import Backend
 
 METHODS = ("eager", "graph-replay")
 PROBE_S = 1.0
@@ -51,7 +51,7 @@ def noise_flags(samples_ms: Sequence[float]) -> tuple[str, ...]:
     return (NOISY,) if spread(samples_ms) > _NOISY_SPREAD else ()
 
 
-class Sampler:
+class Timer:
     """Takes the samples of one job. `end` is the `time.monotonic()` by which it should be done."""
 
     def __init__(

@@ -16,13 +16,13 @@ import torch
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, Step
 from lcm.profiling import isolation
-from lcm.profiling.allowlist import called, is_custom
-from lcm.profiling.backend import Backend
+from lcm.profiling.backends.backend import Backend
+from lcm.profiling.executor.allowlist import called, is_custom
 from lcm.profiling.jobs import Job, perform
 from lcm.profiling.live import Builder, UserProgram
 from lcm.profiling.lock import IN_USE, device_lock
 from lcm.profiling.merging import with_kernels, with_live
-from lcm.profiling.record import Failure, Measurement, Outcome, ops_of
+from lcm.store.record import Failure, Measurement, Outcome, ops_of
 from lcm.tracing.patches import random_state_kept
 
 START_S = 300.0

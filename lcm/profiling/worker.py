@@ -14,10 +14,10 @@ from typing import NoReturn
 
 import torch
 
-from lcm.profiling.backend import Backend
+from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job, perform, perform_batch
 from lcm.profiling.live import forget_built
-from lcm.profiling.record import Failure, Outcome, outcome_to_json
+from lcm.store.record import Failure, Outcome, outcome_to_json
 
 READY, ACCEPTED = "ready", "accepted"
 IDLE_S = 60

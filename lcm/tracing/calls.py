@@ -29,7 +29,7 @@ class Placement(NamedTuple):
         return self.separate_host and (device is None or (device.type == "cpu" and device.index is None))
 
 
-class Output(NamedTuple):
+class ResultTemplate(NamedTuple):
     spec: TensorSpec
     dtype: torch.dtype
     size_bytes: int
@@ -40,12 +40,12 @@ class Output(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call:
+class CallTemplate:
     schema: Schema
     op: Op
     arguments: dict[str, Any]
     """As torch takes them, with an `Input` for each tensor."""
-    outputs: tuple[Output, ...]
+    outputs: tuple[ResultTemplate, ...]
     result: Any
     """What the op returns, with an `Input` that numbers each output."""
     sync: bool
@@ -57,7 +57,7 @@ class Call:
 
 def describe(
     schema: Schema, arguments: dict[str, Any], result: Any, placement: Placement, *, sync: bool = False
-) -> Call:
+) -> CallTemplate:
     """`arguments` and `result` have specs for tensors."""
     inputs: list[TensorSpec] = []
     numbered, owned = {}, {}
@@ -84,7 +84,9 @@ def describe(
             on_host = inputs[source].host if source is not None else host or (spec.host and placement.cuda)
             placed = spec if spec.host == on_host else spec._replace(host=on_host)
             size_bytes = 0 if source is not None and shared not in schema.written else spec.span_bytes
-            outputs.append(Output(placed, DTYPES[spec.dtype], size_bytes, source, shared in schema.written))
+            outputs.append(
+                ResultTemplate(placed, DTYPES[spec.dtype], size_bytes, source, shared in schema.written)
+            )
 
     for output in outputs:
         if output.is_source and output.source is not None and not schema.restrides:
@@ -108,7 +110,7 @@ def describe(
     crosses = placement.cuda and _crosses_devices(op)
     sync = sync or (crosses and op.name in _COPIES | _INDEXING and not arguments.get("non_blocking"))
     mixes = crosses and placement.separate_host and op.name not in _COPIES | _INDEXING | _HOST_LENGTHS
-    return Call(schema, op, numbered, tuple(outputs), packed, sync, mixes)
+    return CallTemplate(schema, op, numbered, tuple(outputs), packed, sync, mixes)
 
 
 def _collector(specs: list[TensorSpec]) -> Callable[[TensorSpec], Input]:

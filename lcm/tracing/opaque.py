@@ -11,7 +11,7 @@ import torch
 from lcm.errors import LcmError, first_line
 from lcm.graph import TensorSpec
 from lcm.tracing import layouts, shapes
-from lcm.tracing.calls import Call, describe
+from lcm.tracing.calls import CallTemplate, describe
 from lcm.tracing.schema import Schema
 from lcm.tracing.shapes import map_leaves
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_TRIAL_BYTES = 2**26
 
 
-def custom_call(recorder: "Recorder", schema: Schema, arguments: dict[str, Any]) -> Call:
+def custom_call(recorder: "Recorder", schema: Schema, arguments: dict[str, Any]) -> CallTemplate:
     """By its fake kernel; or by a trial on zeros; or, failing both, as if it were pointwise."""
     specs: list[TensorSpec] = []
     map_leaves(specs.append, TensorSpec, list(arguments.values()))

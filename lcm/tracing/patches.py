@@ -120,9 +120,9 @@ def _in_tracing_thread(original: Callable[..., Any], replacement: Callable[..., 
 
 
 def _call_module(recorder: Recorder, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if id(module) not in recorder.places.paths:
+    if id(module) not in recorder.scopes.paths:
         recorder.on_unknown_module(module)
-    return recorder.places.run(module, call, args, kwargs)
+    return recorder.scopes.run(module, call, args, kwargs)
 
 
 def _refuse_cuda(recorder: Recorder, init: Any) -> None:

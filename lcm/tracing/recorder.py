@@ -9,15 +9,15 @@ import torch
 
 from lcm.graph import Input, Target, TensorSpec
 from lcm.tracing import internals, opaque, shapes, sparse, values
-from lcm.tracing.calls import Call, Output, Placement, describe
+from lcm.tracing.calls import CallTemplate, Placement, ResultTemplate, describe
+from lcm.tracing.data_dependent import VALUE_DEPENDENT, DataDependent
 from lcm.tracing.expansions import EXPANSIONS
 from lcm.tracing.internals import Overload
-from lcm.tracing.places import Places
-from lcm.tracing.residents import Residents
+from lcm.tracing.real_tensors import RealTensors
 from lcm.tracing.schema import Schema, read_schema
+from lcm.tracing.scopes import Scopes
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.stand_in import HOST, TARGET, StandIn, new_stand_in
-from lcm.tracing.steering import VALUE_DEPENDENT, Steering
 from lcm.tracing.tape import Allocation, Entry, Lease, Tape, active
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ MAX_CACHED_CALLS = 20_000
 
 
 @lru_cache(maxsize=4)
-def _shared_calls(placement: Placement, default_dtype: torch.dtype) -> dict[tuple[Any, ...], Call]:
+def _shared_calls(placement: Placement, default_dtype: torch.dtype) -> dict[tuple[Any, ...], CallTemplate]:
     return {}
 
 
@@ -47,9 +47,9 @@ class Recorder:
         self.placement = Placement(cuda, cuda and separate_host)
         self.device = TARGET if self.placement.separate_host else HOST
         self.tape = Tape()
-        self.places = Places(self.tape)
-        self.residents = Residents(self.tape, self.device)
-        self.steering = Steering(self, conditions_hold)
+        self.scopes = Scopes(self.tape)
+        self.real_tensors = RealTensors(self.tape, self.device)
+        self.data_dependent = DataDependent(self, conditions_hold)
         self.mixed_devices = False
         self.cast_weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Autocast's cache: by a weight's id, the weight and its cast."""
@@ -67,7 +67,7 @@ class Recorder:
                 yield
         finally:
             active.recorder = outer
-            self.residents.restore()
+            self.real_tensors.restore()
 
     def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.tape.python.unlogged(self._dispatch, func, args, kwargs)
@@ -95,7 +95,7 @@ class Recorder:
             return self._first_call(func, args, kwargs or {}, tensors, key)
         return self.record(call, tensors)
 
-    def record(self, call: Call, tensors: list[StandIn]) -> Any:
+    def record(self, call: CallTemplate, tensors: list[StandIn]) -> Any:
         """Write one call on the tape, and make its results."""
         if call.schema.key == "embedding":
             values.check_indices(tensors[1].lease.contents, *reversed(call.op.inputs))
@@ -116,9 +116,9 @@ class Recorder:
 
         held = [tensor.lease for tensor in tensors]
         inputs, outputs = [lease.allocation for lease in held], [lease.allocation for lease in leases]
-        entry = Entry(call.op, inputs, outputs, *self.places.locate(tensors), call.sync, tape.python.take())
+        entry = Entry(call.op, inputs, outputs, *self.scopes.locate(tensors), call.sync, tape.python.take())
         tape.entries.append(entry)
-        values.follow(call, held, leases, self.steering.conditions_hold)
+        values.follow(call, held, leases, self.data_dependent.conditions_hold)
         if entry.phase == "backward":
             self._after_backward_op(entry, tensors)
         if call.mixes_devices:
@@ -151,7 +151,7 @@ class Recorder:
             raise sparse.SparseTensor
         if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
             raise _ForeignTensor
-        return self.residents.stray(tensor, self.placement.cuda)
+        return self.real_tensors.stray(tensor, self.placement.cuda)
 
     def _key(self, arguments: Any, tensors: list[StandIn]) -> list[Any]:
         """The arguments in a hashable form. It collects their tensors too."""
@@ -215,7 +215,7 @@ class Recorder:
         return None
 
     def _value_dependent(self, schema: Schema, arguments: dict[str, Any], tensors: list[StandIn]) -> Any:
-        specs, real = self.steering.result(schema, arguments, tensors)
+        specs, real = self.data_dependent.result(schema, arguments, tensors)
         sync = not tensors[-1].spec.host
         result = self.record(describe(schema, arguments, specs, self.placement, sync=sync), tensors)
         if schema.name == "aten._pack_padded_sequence":
@@ -224,7 +224,7 @@ class Recorder:
 
     def _kept_real(self, batch_sizes: torch.Tensor) -> torch.Tensor:
         """The C++ code that unpacks a sequence reads its batch sizes straight from memory."""
-        self.residents.keep_on_host(batch_sizes, self.placement.cuda)
+        self.real_tensors.keep_on_host(batch_sizes, self.placement.cuda)
         self._read_from_memory.add(id(batch_sizes))
         return batch_sizes
 
@@ -234,7 +234,7 @@ class Recorder:
         moves = real is self.bound_for_target
         if real.device.type != "cpu" or (moves and not real.numel()):
             host = moves = False
-        constant = self.residents.stand_in(real, "buffer", host=host)
+        constant = self.real_tensors.stand_in(real, "buffer", host=host)
         return self.__torch_dispatch__(_COPY, (), (constant,), {"device": self.device}) if moves else constant
 
     def _after_backward_op(self, entry: Entry, tensors: list[StandIn]) -> None:
@@ -248,7 +248,7 @@ class Recorder:
         elif entry.op.name in _IN_PLACE_IN_BACKWARD and not torch.is_grad_enabled():
             entry.may_reuse_input = not internals.is_view(tensors[0])
 
-    def _resize(self, tensor: StandIn, output: Output) -> None:
+    def _resize(self, tensor: StandIn, output: ResultTemplate) -> None:
         """After ``unsqueeze_``, ``resize_`` or ``out=``."""
         tensor.adopt_spec(output.spec)
         allocation = tensor.lease.allocation

@@ -38,7 +38,7 @@ class SparseTensor(Exception):
 
 def stand_in(recorder: "Recorder", real: Tensor, kind: StorageKind, name: str) -> Tensor:
     with internals.real_tensors():
-        parts = [recorder.residents.stand_in(part, kind, name) for part in internals.sparse_parts(real)]
+        parts = [recorder.real_tensors.stand_in(part, kind, name) for part in internals.sparse_parts(real)]
     return _hollow(real.shape, real.dtype, real.layout, parts)
 
 
@@ -79,7 +79,7 @@ def dispatch(recorder: "Recorder", schema: Schema, args: Any, kwargs: Any) -> An
         *indices, values = (layouts.like(part.spec) for part in max(sparse, key=lambda own: own[-1].numel()))
         specs = [*indices, values._replace(dtype=result.dtype)]
     else:
-        count, layout = recorder.steering.count_selected(inputs[0]), torch.sparse_coo
+        count, layout = recorder.data_dependent.count_selected(inputs[0]), torch.sparse_coo
         specs = [
             layouts.contiguous((len(result.shape), count), "int64"),
             layouts.contiguous((count,), result.dtype),

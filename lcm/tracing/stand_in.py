@@ -84,13 +84,13 @@ class StandIn(torch.Tensor):
         return (id(self.lease) << 16) + self.spec.offset * self.spec.item_bytes
 
     def item(self) -> Any:
-        return active.recorder.steering.item(self) if active.recorder else _real(self).item()
+        return active.recorder.data_dependent.item(self) if active.recorder else _real(self).item()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        real = active.recorder.steering.download(self) if active.recorder else _real(self)
+        real = active.recorder.data_dependent.download(self) if active.recorder else _real(self)
         with internals.real_tensors():
             return (real.float() if real.dtype == torch.bfloat16 else real).numpy().copy()
 

@@ -62,21 +62,21 @@ class Stepper:
 
     def _step(self) -> Graph:
         recorder, options = self._recorder, self._options
-        places = recorder.places
-        places.restart()
+        scopes = recorder.scopes
+        scopes.restart()
         with torch.set_grad_enabled(self._with_gradients), recorder.tape.python.counting():
             with torch.autocast("cpu", options.autocast) if options.autocast else nullcontext():
                 output = self._program(*self._args, **self._kwargs)
-                own_backward = places.ran_backward and self._with_gradients
-                places.follows_program = False
+                own_backward = scopes.ran_backward and self._with_gradients
+                scopes.follows_program = False
                 if options.train and not own_backward:
                     output = self._loss_of(output)
             recorder.cast_weights.clear()
             if options.train and not own_backward:
-                places.phase = "backward"
+                scopes.phase = "backward"
                 torch.autograd.backward(output)
             if self._optimizer is not None:
-                places.phase = "optimizer"
+                scopes.phase = "optimizer"
                 self._update()
         self._label_optimizer_state()
         trains = options.train or own_backward
@@ -87,7 +87,7 @@ class Stepper:
             self._remark_on_training(optimizer)
         graph = assemble(recorder.tape, list(_tensors_in(output, set())))
         if options.train and (self._optimizer is not None or not own_backward):
-            strays = recorder.residents.trained_strays()
+            strays = recorder.real_tensors.trained_strays()
             for tensor in (*self._copier.trained, *strays, *self._args, *self._kwargs.values()):
                 if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
                     tensor.grad = None
@@ -95,11 +95,11 @@ class Stepper:
         return replace(graph, step=step_of(trains, optimizer, options.autocast, compiled))
 
     def _loss_of(self, output: Any) -> torch.Tensor:
-        places = self._recorder.places
-        places.phase = "loss"
+        scopes = self._recorder.scopes
+        scopes.phase = "loss"
         loss = loss_of(output, self._loss)
         if self._loss is None and loss is not output:
-            places.mark_loss(inside_module=True)
+            scopes.mark_loss(inside_module=True)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = loss if self._loss else output
             what = (
@@ -122,7 +122,7 @@ class Stepper:
         if is_factory(self._optimizer):
             parameters = [
                 *self._copier.trained,
-                *map(self._stand_in_for, self._recorder.residents.trained_strays()),
+                *map(self._stand_in_for, self._recorder.real_tensors.trained_strays()),
             ]
             if not parameters:
                 raise LcmError("The optimizer has nothing to update: no parameter requires a gradient.")

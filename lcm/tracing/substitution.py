@@ -15,7 +15,7 @@ from lcm.tracing.stand_in import StandIn
 class StandInCopier(Copier):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.tape.note)
-        self.paths = recorder.places.paths
+        self.paths = recorder.scopes.paths
         self._recorder = recorder
         self._lent: list[tuple[nn.Module, dict[str, Any]]] = []
 
@@ -56,6 +56,6 @@ class StandInCopier(Copier):
             return type(real).__tensor_unflatten__(parts, context, real.shape, real.stride())
         counts_steps = kind == "optimizer_state" and name == "step" and real.device.type == "cpu"
         host = counts_steps and self._recorder.placement.cuda
-        twin = self._recorder.residents.stand_in(real, kind, name, host)
+        twin = self._recorder.real_tensors.stand_in(real, kind, name, host)
         twin.lease.allocation.counts_unused |= kind != "buffer" or self._module_depth > 0
         return twin

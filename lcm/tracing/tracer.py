@@ -12,10 +12,10 @@ import torch
 from lcm.devices import DeviceLike, resolve_device
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Target
+from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import Options, read_arguments, read_options, target_of
 from lcm.tracing.patches import DeviceRewriter, NeedsCuda, autocast_reset, tracing_environment
 from lcm.tracing.recorder import Recorder
-from lcm.tracing.steering import users_line
 from lcm.tracing.stepping import Stepper
 from lcm.tracing.substitution import StandInCopier
 
@@ -133,7 +133,7 @@ def _after_failure(attempt: _Attempt, error: Exception, recorder: Recorder) -> _
         return replace(attempt, with_gradients=True)
     if recorder.placement.separate_host and (recorder.mixed_devices or "device" in str(error)):
         return replace(attempt, separate_host=False)
-    if attempt.conditions_hold and recorder.steering.guesses:
+    if attempt.conditions_hold and recorder.data_dependent.guesses:
         return replace(attempt, conditions_hold=False)
     return None
 
@@ -146,7 +146,7 @@ def _explained(error: Exception, recorder: Recorder) -> LcmError:
     advice = "Check that it runs on these inputs."
     if isinstance(error, NeedsCuda) or "CUDA error" in cause:
         advice = "Use CUDA's streams, events and generators only if torch.cuda.is_available()."
-    elif guesses := recorder.steering.guesses:
+    elif guesses := recorder.data_dependent.guesses:
         advice = f"lcm had to assume the values that {list(guesses)[-1]} reads; pass real tensors for them."
     return LcmError(f"The program failed{f' at {line}' if line else ''}: {cause}. {advice}")
 

@@ -15,7 +15,7 @@ import torch
 
 from lcm.graph import Input, TensorSpec
 from lcm.tracing import internals
-from lcm.tracing.calls import Call
+from lcm.tracing.calls import CallTemplate
 from lcm.tracing.layouts import DTYPES
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.tape import Lease
@@ -34,7 +34,7 @@ Fill = Callable[[TensorSpec], torch.Tensor]
 
 
 @dataclass(slots=True, eq=False)
-class Recipe:
+class Thunk:
     make: Callable[..., list[torch.UntypedStorage]]
     """From the storages of the sources to those of the results."""
     sources: Sequence["Contents"] = ()
@@ -43,7 +43,7 @@ class Recipe:
     results: list[torch.UntypedStorage] | None = None
 
 
-Contents = tuple[Recipe, int]
+Contents = tuple[Thunk, int]
 
 
 class Known(NamedTuple):
@@ -67,11 +67,11 @@ def is_small(spec: TensorSpec) -> bool:
 
 def given(tensor: torch.Tensor, start_bytes: int, size_bytes: int) -> Contents:
     """A part of a real tensor's storage."""
-    return Recipe(lambda: [tensor.untyped_storage()[start_bytes : start_bytes + size_bytes].cpu()]), 0
+    return Thunk(lambda: [tensor.untyped_storage()[start_bytes : start_bytes + size_bytes].cpu()]), 0
 
 
 def assumed(spec: TensorSpec, fill: Fill, assumption: str | None) -> Contents:
-    return Recipe(lambda: [_stored(fill(spec), spec)], (), assumption, spec.numel), 0
+    return Thunk(lambda: [_stored(fill(spec), spec)], (), assumption, spec.numel), 0
 
 
 def constant(value: float) -> Fill:
@@ -83,7 +83,7 @@ def counting(spec: TensorSpec) -> torch.Tensor:
     return torch.arange(spec.shape[-1], device="cpu").expand(spec.shape) if spec.shape else constant(0)(spec)
 
 
-def follow(call: Call, inputs: list[Lease], outputs: list[Lease], conditions_hold: bool) -> None:
+def follow(call: CallTemplate, inputs: list[Lease], outputs: list[Lease], conditions_hold: bool) -> None:
     """Give the storages that `call` fills their new recipes."""
     plan = call.plan = call.plan or _plan(call)
     if not plan.targets:
@@ -93,7 +93,7 @@ def follow(call: Call, inputs: list[Lease], outputs: list[Lease], conditions_hol
         return
     sources = [lease.contents for lease in inputs] if plan.reads_inputs else []
     if plan.computable and None not in sources:
-        recipe = Recipe(partial(_run, call), sources, None, plan.work)
+        recipe = Thunk(partial(_run, call), sources, None, plan.work)
         if _never_holds(call, sources):
             recipe = assumed(call.op.outputs[0], constant(False), None)[0]
         for position, (is_input, index) in enumerate(plan.targets):
@@ -137,9 +137,9 @@ def _storage(contents: Contents) -> torch.UntypedStorage:
     return recipe.results[position]
 
 
-def _pending(goal: Recipe) -> list[Recipe] | None:
+def _pending(goal: Thunk) -> list[Thunk] | None:
     """The recipes still to run, sources first. Chains can be longer than Python's stack."""
-    order: list[Recipe] = []
+    order: list[Thunk] = []
     seen, work = set(), 0
     stack = [(goal, False)]
     while stack:
@@ -154,7 +154,7 @@ def _pending(goal: Recipe) -> list[Recipe] | None:
     return order
 
 
-def _plan(call: Call) -> _Plan:
+def _plan(call: CallTemplate) -> _Plan:
     op = call.op
     new = [index for index, output in enumerate(call.outputs) if output.source is None]
     reads = not (op.name.endswith("_like") or op.name.startswith("aten.new_"))
@@ -175,12 +175,12 @@ def _plan(call: Call) -> _Plan:
     )
 
 
-def _never_holds(call: Call, sources: list[Contents]) -> bool:
+def _never_holds(call: CallTemplate, sources: list[Contents]) -> bool:
     """``torch.rand([]) < 0``, which is how many models ask whether to skip a layer that is never skipped."""
     return call.op.name == "aten.lt" and call.op.arg("other") == 0 and sources[0][0].assumption is _RANDOM
 
 
-def _guess(call: Call, conditions_hold: bool) -> tuple[Fill, str]:
+def _guess(call: CallTemplate, conditions_hold: bool) -> tuple[Fill, str]:
     op = call.op
     if op.name in ("aten.rand", "aten.rand_like"):
         return constant(0.5), _RANDOM
@@ -209,7 +209,7 @@ def _in_turn(options: int, spec: TensorSpec) -> torch.Tensor:
     return (numbers + shift) % options
 
 
-def _run(call: Call, *storages: torch.UntypedStorage) -> list[torch.UntypedStorage]:
+def _run(call: CallTemplate, *storages: torch.UntypedStorage) -> list[torch.UntypedStorage]:
     op = call.op
     if storages:
         own = [storage.clone() if index in op.mutates else storage for index, storage in enumerate(storages)]

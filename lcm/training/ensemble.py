@@ -12,16 +12,16 @@ import numpy as np
 from lcm.errors import LcmError
 from lcm.files import read_json, write_atomically
 from lcm.model.bundle import Bundle
-from lcm.model.network import Network
+from lcm.model.network import Gnn
 from lcm.training.calibrating import calibrated
 from lcm.training.covering import coverage_of
 from lcm.training.examples import Examples
-from lcm.training.fitting import Recipe
+from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import Holdout, make_holdout
 from lcm.training.sampling import add_weights
 from lcm.training.scoring import Consultation, Scores, consult_on, score
 from lcm.training.transfer import Transfer
-from lcm.training.workers import Job, Report, train_members
+from lcm.training.workers import MemberTask, Report, train_members
 
 MAIN = "member"
 NO_MESSAGES = "no-message-passing"
@@ -42,7 +42,7 @@ class TrainingPlan:
     examples: Examples
     usable: np.ndarray
     """The labels that may be trained on. The others are only scored."""
-    recipe: Recipe
+    recipe: Hyperparameters
     left_out_gpus: Sequence[str] = ()
     """One more network is trained without these. It calibrates the intervals for GPUs without data."""
     ablation: bool = False
@@ -96,7 +96,7 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     asked: dict[str, list[Consultation]] = {}
     for name, own in jobs.items():
         chosen = usable & ~plan.strangers if name == LEFT_OUT_GPUS else usable
-        network, coverage = Network.join([next(members) for _ in own]), coverage_of(examples, chosen)
+        network, coverage = Gnn.join([next(members) for _ in own]), coverage_of(examples, chosen)
         bundle = Bundle(network, own[0].tokens, coverage, devices=examples.devices_of(chosen))
         if name == LEFT_OUT_GPUS:
             # It is the first member but for those GPUs. Of their models it is asked only the unseen families.
@@ -122,13 +122,15 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     return trained
 
 
-def _jobs(plan: TrainingPlan, holdout: Holdout) -> dict[str, list[Job]]:
-    def members(name: str, recipe: Recipe, chosen: np.ndarray, folds: int) -> list[Job]:
+def _jobs(plan: TrainingPlan, holdout: Holdout) -> dict[str, list[MemberTask]]:
+    def members(name: str, recipe: Hyperparameters, chosen: np.ndarray, folds: int) -> list[MemberTask]:
         tokens, masks = plan.examples.tokens_of(chosen), chosen & ~holdout.left_out[:folds]
         if not (masks.any(1).all() and holdout.left_out.any()):
             raise LcmError("There are too few labels to train on some and test on others. Measure more.")
         seed = recipe.seed * recipe.folds
-        return [Job(f"{name}-{fold}", recipe, seed + fold, seen, tokens) for fold, seen in enumerate(masks)]
+        return [
+            MemberTask(f"{name}-{fold}", recipe, seed + fold, seen, tokens) for fold, seen in enumerate(masks)
+        ]
 
     recipe = plan.recipe
     jobs = {MAIN: members(MAIN, recipe, plan.usable, recipe.folds)}

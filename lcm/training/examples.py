@@ -16,7 +16,7 @@ from lcm.datasets.label import Label
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op
-from lcm.graph.compiled import as_compiled
+from lcm.graph.passes.compiled import as_compiled
 from lcm.model.batch import Batch, encode
 from lcm.model.host import HostWork
 from lcm.model.setting import Setting, device_key, known_as

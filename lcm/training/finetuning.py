@@ -12,13 +12,13 @@ from torch.nn import functional
 from lcm.errors import LcmError
 from lcm.model.bundle import Bundle, id_lookup
 from lcm.model.coverage import Coverage
-from lcm.model.network import Network
+from lcm.model.network import Gnn
 from lcm.model.setting import device_key
 from lcm.training.calibrating import FEWEST_ERRORS, calibrated
 from lcm.training.covering import compiled_classes, coverage_of, well_covered
 from lcm.training.ensemble import MAIN, Trained
 from lcm.training.examples import Examples
-from lcm.training.fitting import Recipe, fit
+from lcm.training.fitting import Hyperparameters, fit
 from lcm.training.holdout import SHARED, Holdout, make_holdout
 from lcm.training.sampling import add_weights
 from lcm.training.scoring import consult_on, score
@@ -26,7 +26,7 @@ from lcm.training.workers import Report
 
 BEFORE = "before"
 
-RECIPE = Recipe(
+RECIPE = Hyperparameters(
     steps=200,
     graphs_a_step=8,
     kernels_a_step=512,
@@ -40,7 +40,7 @@ _ENOUGH_STEPS = 2.0
 """A group of ops counts as measured once it has made up the time of so many whole steps."""
 
 
-def finetune(base: Bundle, examples: Examples, recipe: Recipe, report: Report) -> dict[str, Trained]:
+def finetune(base: Bundle, examples: Examples, recipe: Hyperparameters, report: Report) -> dict[str, Trained]:
     """The new bundle, and `base` under the name BEFORE, each scored on the same left-out labels."""
     everything = np.ones(len(examples.labels), bool)
     devices = examples.devices_of(everything)
@@ -73,7 +73,7 @@ def finetune(base: Bundle, examples: Examples, recipe: Recipe, report: Report) -
     )
     general = {name: line for name, line in base.calibration.steps.items() if name.count("/") == 1}
     tuned = Bundle(
-        network=Network.join(members),
+        network=Gnn.join(members),
         tokens=tokens,
         coverage=_coverage(base.coverage, examples, telling & holdout.left_out.any(0)),
         calibration=replace(base.calibration, steps=general),
@@ -104,10 +104,10 @@ def _holdout(base: Bundle, examples: Examples, seed: int) -> Holdout:
     return holdout
 
 
-def _grown(member: Network, token_count: int) -> Network:
+def _grown(member: Gnn, token_count: int) -> Gnn:
     state = member.state_dict()
     state["tokens"] = functional.pad(state["tokens"], (0, 0, 0, token_count - member.shape.tokens))
-    return Network.of(replace(member.shape, tokens=token_count), state)
+    return Gnn.of(replace(member.shape, tokens=token_count), state)
 
 
 def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Coverage:

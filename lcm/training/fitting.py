@@ -16,11 +16,11 @@ from lcm.errors import LcmError, first_line
 from lcm.files import write_atomically
 from lcm.model.batch import Batch
 from lcm.model.inputs import Inputs, inputs_of
-from lcm.model.network import Network, Shape
+from lcm.model.network import Gnn, Shape
 from lcm.model.setting import Tokens
 from lcm.training import objective
 from lcm.training.propagation import Propagation
-from lcm.training.sampling import Sampler
+from lcm.training.sampling import MinibatchSampler
 from lcm.training.soap import Soap
 
 Curve = list[dict[str, float]]
@@ -40,7 +40,7 @@ _DROPOUT = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """Everything that decides a training run, given its data."""
 
     steps: int = 1800
@@ -58,7 +58,7 @@ class Recipe:
     message_passing: bool = True
 
 
-def shape_of(batch: Batch, token_count: int, recipe: Recipe) -> Shape:
+def shape_of(batch: Batch, token_count: int, recipe: Hyperparameters) -> Shape:
     return Shape(
         features=batch.ops["features"].shape[1],
         summary_features=batch.ops["summary"].shape[1],
@@ -69,18 +69,18 @@ def shape_of(batch: Batch, token_count: int, recipe: Recipe) -> Shape:
     )
 
 
-def new_network(shape: Shape, seed: int) -> Network:
+def new_network(shape: Shape, seed: int) -> Gnn:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Network(shape)
+        return Gnn(shape)
 
 
 def fit(
-    network: Network,
+    network: Gnn,
     batch: Batch,
     seen: np.ndarray,
     ids_of: Lookup,
-    recipe: Recipe,
+    recipe: Hyperparameters,
     seed: int,
     checkpoint: Path | None = None,
     report: Callable[[Curve], None] = lambda curve: None,
@@ -93,7 +93,10 @@ def fit(
     network.to(device).requires_grad_().train()
     optimizers = _optimizers(network, recipe)
     curve = _restore(checkpoint, network, optimizers) if checkpoint and checkpoint.exists() else []
-    sample, propagate = Sampler(batch, seen, recipe.kernels_a_step, recipe.graphs_a_step), Propagation()
+    sample, propagate = (
+        MinibatchSampler(batch, seen, recipe.kernels_a_step, recipe.graphs_a_step),
+        Propagation(),
+    )
     recent: dict[str, list[float]] = {}
     for step in range(int(curve[-1]["step"]) if curve else 0, recipe.steps):
         random = np.random.default_rng([seed, step])
@@ -122,12 +125,12 @@ def fit(
     return curve
 
 
-def whiten(network: Network, batch: Batch, seen: np.ndarray, ids_of: Lookup) -> None:
+def whiten(network: Gnn, batch: Batch, seen: np.ndarray, ids_of: Lookup) -> None:
     """Record where the training ops lie in embedding space, each as far as its labels speak of it.
 
     An op is novel in so far as it reaches into directions that they leave empty.
     """
-    draw = Sampler(batch, seen, 20_000, 300)(np.random.default_rng(0))
+    draw = MinibatchSampler(batch, seen, 20_000, 300)(np.random.default_rng(0))
     summed = batch.sites_of(draw.graphs)
     inputs = inputs_of(batch, np.concatenate([draw.kernels, summed]), ids_of)
     output = network(inputs)
@@ -146,7 +149,7 @@ def whiten(network: Network, batch: Batch, seen: np.ndarray, ids_of: Lookup) -> 
             whitening.copy_(torch.from_numpy(vectors / np.sqrt(values.clip(1e-6))))
 
 
-def _perturb(inputs: Inputs, recipe: Recipe, random: np.random.Generator) -> None:
+def _perturb(inputs: Inputs, recipe: Hyperparameters, random: np.random.Generator) -> None:
     features, tokens = inputs.ops["features"], inputs.tokens
     noise = (random.random(features.shape, "f4") - 0.5) * (recipe.feature_noise * 12**0.5)
     features += torch.from_numpy(noise).to(features)
@@ -155,7 +158,7 @@ def _perturb(inputs: Inputs, recipe: Recipe, random: np.random.Generator) -> Non
         tokens[dropped[:, None], [Tokens._fields.index(name) for name in names]] = 0
 
 
-def _optimizers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]:
+def _optimizers(network: Gnn, recipe: Hyperparameters) -> list[torch.optim.Optimizer]:
     """SOAP for the experts' matrices, and AdamW for the rest."""
     named = dict(network.named_parameters())
     matrices = [
@@ -181,7 +184,7 @@ def _schedule(step: int, steps: int) -> float:
     return min((step + 1) / (0.02 * steps + 1), 1) * (1 - step / steps)
 
 
-def _save(path: Path, network: Network, optimizers: list[torch.optim.Optimizer], curve: Curve) -> None:
+def _save(path: Path, network: Gnn, optimizers: list[torch.optim.Optimizer], curve: Curve) -> None:
     tensors = {f"network/{name}": value for name, value in network.state_dict().items()}
     for number, optimizer in enumerate(optimizers):
         for index, state in optimizer.state_dict()["state"].items():
@@ -197,7 +200,7 @@ def read_curve(checkpoint: Path) -> Curve:
         raise LcmError(f"The checkpoint {checkpoint} is damaged: {first_line(error)}. Delete it.") from error
 
 
-def _restore(path: Path, network: Network, optimizers: list[torch.optim.Optimizer]) -> Curve:
+def _restore(path: Path, network: Gnn, optimizers: list[torch.optim.Optimizer]) -> Curve:
     curve = read_curve(path)
     weights, states = {}, [optimizer.state_dict() for optimizer in optimizers]
     for key, value in safetensors.torch.load(path.read_bytes()).items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lcm.analytic.work import work_of
 from lcm.graph import Op
 from lcm.model.network import FAMILIES
-from lcm.profiling.record import Kernel
+from lcm.store.record import Kernel
 
 NO_FAMILY = -1
 

@@ -9,7 +9,7 @@ from lcm.model.batch import Batch
 from lcm.model.inputs import Inputs
 from lcm.model.network import Output, cached_share, pace_ms
 from lcm.training.kernels import NO_FAMILY
-from lcm.training.sampling import Draw
+from lcm.training.sampling import Minibatch
 
 WEIGHTS = {
     "kernel": 1.0,
@@ -24,7 +24,7 @@ WEIGHTS = {
 _PULL_TO_PRIOR, _PULL_TO_ALONE = 0.01, 0.2
 
 
-def losses_of(batch: Batch, draw: Draw, inputs: Inputs, output: Output) -> dict[str, Tensor]:
+def losses_of(batch: Batch, draw: Minibatch, inputs: Inputs, output: Output) -> dict[str, Tensor]:
     """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
     count = len(draw.kernels)
     loose, summed = (

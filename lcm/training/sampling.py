@@ -16,7 +16,7 @@ _CPU_WORTH = 0.2
 _EXPERT_WORTH = {"convolution": 2.0, "attention": 2.0}
 
 
-class Draw(NamedTuple):
+class Minibatch(NamedTuple):
     kernels: np.ndarray
     """Rows of the site table."""
     graphs: np.ndarray
@@ -50,7 +50,7 @@ def add_weights(examples: Examples) -> None:
     batch.graphs["weight"][summed] = _graph_weights([labels[index] for index in summed])
 
 
-class Sampler:
+class MinibatchSampler:
     def __init__(self, batch: Batch, seen: np.ndarray, kernels: int, graphs: int) -> None:
         """It draws only from the labels in the mask `seen`."""
         weights = (batch.sites["weight"] * seen[batch.site_graphs], batch.graphs["weight"] * seen)
@@ -59,8 +59,8 @@ class Sampler:
             for weight, count in zip(weights, (kernels, graphs), strict=True)
         ]
 
-    def __call__(self, random: np.random.Generator) -> Draw:
-        return Draw(
+    def __call__(self, random: np.random.Generator) -> Minibatch:
+        return Minibatch(
             *(
                 members[np.searchsorted(edges, random.random(count) * edges[-1])] if count else members
                 for members, edges, count in self._pools

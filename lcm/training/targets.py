@@ -10,7 +10,7 @@ from lcm.devices.hosts import SERVER
 from lcm.model import priors
 from lcm.model.host import HostModel, HostWork
 from lcm.model.structure import CALL, OP, Structure
-from lcm.profiling.record import Kernel
+from lcm.store.record import Kernel
 from lcm.training.kernels import NO_FAMILY, label_parts
 
 EVENT_PAIR_MS = 0.02

@@ -20,9 +20,9 @@ from lcm.errors import LcmError
 from lcm.files import replacing, write_atomically
 from lcm.model.batch import Batch
 from lcm.model.bundle import id_lookup
-from lcm.model.network import Network
+from lcm.model.network import Gnn
 from lcm.model.setting import Tokens
-from lcm.training.fitting import Curve, Recipe, fit, new_network, read_curve, shape_of, whiten
+from lcm.training.fitting import Curve, Hyperparameters, fit, new_network, read_curve, shape_of, whiten
 
 Report = Callable[[str, Curve], None]
 
@@ -31,11 +31,11 @@ _POLL_S = 1.0
 
 
 @dataclass(frozen=True)
-class Job:
+class MemberTask:
     """One member to train."""
 
     name: str
-    recipe: Recipe
+    recipe: Hyperparameters
     seed: int
     seen: np.ndarray
     """The mask of the labels that it is trained on."""
@@ -43,8 +43,8 @@ class Job:
 
 
 def train_members(
-    batch: Batch, jobs: Sequence[Job], folder: Path, workers: int, report: Report
-) -> list[Network]:
+    batch: Batch, jobs: Sequence[MemberTask], folder: Path, workers: int, report: Report
+) -> list[Gnn]:
     """Members that `folder` holds already are not trained again, and unfinished ones go on."""
     waiting = [job for job in jobs if not _finished(folder, job).exists()]
     if min(workers, len(waiting)) > 1:
@@ -56,11 +56,11 @@ def train_members(
     for job in jobs:
         report(job.name, read_curve(_checkpoint(folder, job)))
         state = safetensors.torch.load(_finished(folder, job).read_bytes())
-        members.append(Network.of(shape_of(batch, len(job.tokens), job.recipe), state))
+        members.append(Gnn.of(shape_of(batch, len(job.tokens), job.recipe), state))
     return members
 
 
-def _train(batch: Batch, job: Job, folder: Path, report: Report) -> None:
+def _train(batch: Batch, job: MemberTask, folder: Path, report: Report) -> None:
     network, ids_of = (
         new_network(shape_of(batch, len(job.tokens), job.recipe), job.seed),
         id_lookup(job.tokens),
@@ -81,10 +81,12 @@ def _train(batch: Batch, job: Job, folder: Path, report: Report) -> None:
     write_atomically(_finished(folder, job), safetensors.torch.save(state))
 
 
-def _train_in_workers(batch: Batch, jobs: list[Job], folder: Path, workers: int, report: Report) -> None:
+def _train_in_workers(
+    batch: Batch, jobs: list[MemberTask], folder: Path, workers: int, report: Report
+) -> None:
     _save_batch(folder / _BATCH, batch)
     context, waiting = multiprocessing.get_context("spawn"), list(jobs)
-    running: list[tuple[Job, BaseProcess]] = []
+    running: list[tuple[MemberTask, BaseProcess]] = []
     try:
         while waiting or running:
             while waiting and len(running) < workers:
@@ -108,7 +110,7 @@ def _train_in_workers(batch: Batch, jobs: list[Job], folder: Path, workers: int,
             process.kill()
 
 
-def _work(job: Job, folder: Path, parent: int) -> None:
+def _work(job: MemberTask, folder: Path, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     torch.set_num_threads(1)
 
@@ -141,9 +143,9 @@ def _load_batch(path: Path) -> Batch:
         return Batch([Tokens(*each) for each in json.loads(file.metadata()["groups"])], *tables)
 
 
-def _checkpoint(folder: Path, job: Job) -> Path:
+def _checkpoint(folder: Path, job: MemberTask) -> Path:
     return folder / f"{job.name}.checkpoint.safetensors"
 
 
-def _finished(folder: Path, job: Job) -> Path:
+def _finished(folder: Path, job: MemberTask) -> Path:
     return folder / f"{job.name}.safetensors"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcm.analytic.allocator import MIB, Pool, round_up, segment_bytes
+from lcm.analytic.allocator import MIB, BlockPool, round_up, segment_bytes
 
 
 @pytest.mark.parametrize(
@@ -16,12 +16,12 @@ def test_segment_sizes(request_bytes, segment):
 
 
 def test_a_large_block_is_split_only_if_more_than_a_mebibyte_remains():
-    assert Pool(small=False).allocate(11 * MIB)[1] == 12 * MIB
-    assert Pool(small=False).allocate(11 * MIB - 512)[1] == 11 * MIB - 512
+    assert BlockPool(small=False).allocate(11 * MIB)[1] == 12 * MIB
+    assert BlockPool(small=False).allocate(11 * MIB - 512)[1] == 11 * MIB - 512
 
 
 def test_the_best_fit_is_taken_not_the_first():
-    pool = Pool(small=False)
+    pool = BlockPool(small=False)
     blocks = [pool.allocate(size * MIB) for size in (40, 20, 30)]
     for block in blocks:
         pool.release(*block)
@@ -30,7 +30,7 @@ def test_the_best_fit_is_taken_not_the_first():
 
 
 def test_neighbours_merge_within_a_segment_but_not_across_segments():
-    pool = Pool(small=False)
+    pool = BlockPool(small=False)
     blocks = [pool.allocate(5 * MIB) for _ in range(8)]
     for block in blocks[::2] + blocks[1::2]:
         pool.release(*block)
@@ -41,7 +41,7 @@ def test_neighbours_merge_within_a_segment_but_not_across_segments():
 
 
 def test_only_segments_that_are_wholly_free_go_back_to_the_driver():
-    pool = Pool(small=False)
+    pool = BlockPool(small=False)
     first, _, whole = (pool.allocate(size * MIB) for size in (5, 5, 30))
     pool.release(*first)
     pool.release(*whole)
@@ -78,7 +78,7 @@ class PlainPool:
 
 @given(st.booleans(), st.lists(st.tuples(st.booleans(), st.integers(1, 2048)), min_size=20, max_size=80))
 def test_it_agrees_with_a_plain_implementation(small, actions):
-    pool, plain, live = Pool(small), PlainPool(small), []
+    pool, plain, live = BlockPool(small), PlainPool(small), []
     for frees, number in actions:
         if frees and live:
             block, twin = live.pop(number % len(live))

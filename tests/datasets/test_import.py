@@ -17,7 +17,7 @@ from lcm.datasets.cache import dropped_path, load_labels
 from lcm.datasets.public import aiconfigurator, neusight_models, neusight_ops, ops, sources, tracer
 from lcm.datasets.public.graphs import graph_path, trace_missing
 from lcm.datasets.public.rebatch import PRIME_BATCH, can_rebatch, rebatch
-from lcm.datasets.public.recipe import Recipe
+from lcm.datasets.public.recipe import Benchmark
 from lcm.devices import resolve_device
 from lcm.graph import Step
 from lcm.graph.kinds import is_free
@@ -134,9 +134,9 @@ def test_an_interrupted_import_resumes(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "recipe",
     [
-        Recipe("timm", "test_resnet", 64, "rtx4090", train=True, optimizer="sgd", channels_last=True),
-        Recipe("timm", "test_vit", 160, "rtx4090", train=True, autocast="float16"),
-        Recipe("timm", "swin_tiny_patch4_window7_224", 224, "rtx4090", autocast="float16"),
+        Benchmark("timm", "test_resnet", 64, "rtx4090", train=True, optimizer="sgd", channels_last=True),
+        Benchmark("timm", "test_vit", 160, "rtx4090", train=True, autocast="float16"),
+        Benchmark("timm", "swin_tiny_patch4_window7_224", 224, "rtx4090", autocast="float16"),
     ],
     ids=lambda recipe: recipe.model,
 )
@@ -327,7 +327,7 @@ def test_no_measured_matmul_beats_its_datasheet(public_data):
 def test_a_recipe_is_traced_in_another_process(tmp_path, monkeypatch):
     monkeypatch.setattr("lcm.datasets.public.graphs.RECIPES_A_PROCESS", 1)
     monkeypatch.setattr(tracer, "trace_recipe", None)
-    recipe = Recipe("torchvision", "squeezenet1_1", 32, "rtx4090")
+    recipe = Benchmark("torchvision", "squeezenet1_1", 32, "rtx4090")
     outcome = trace_missing(tmp_path, {recipe: [2]}, jobs=2, report=lambda done, total: None)[recipe]
     assert (outcome.parameters, outcome.failure) == (1_235_496, None)
     assert lcm.Graph.load(graph_path(recipe.folder(tmp_path), 2)).batch_size == 2

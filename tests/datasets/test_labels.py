@@ -11,7 +11,6 @@ import pytest
 
 from lcm.analytic.work import engines
 from lcm.datasets.cache import load_labels, save_table
-from lcm.datasets.families import timm_family, torchvision_family
 from lcm.datasets.label import Label
 from lcm.datasets.public import ops
 from lcm.datasets.splits import family_folds, grid_folds
@@ -19,6 +18,7 @@ from lcm.devices import resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Step, Target
 from lcm.graph.graph import graph_of
+from lcm.workloads.families import timm_family, torchvision_family
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "labels-v1"
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from lcm.datasets.families import family_of
 from lcm.datasets.manifest import SHIPPED, load_manifest
 from lcm.datasets.public.sources import IMPORTERS, find_tables
 from lcm.errors import LcmError
-from lcm.profiling.parquet import read_records
+from lcm.store.parquet import read_records
+from lcm.workloads.families import family_of
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -8,8 +8,8 @@ from lcm.datasets.own import import_trace, labels_from_store, labels_from_trace
 from lcm.devices import Host, resolve_device
 from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free
-from lcm.profiling.record import CONTENDED, Failure, Kernel, Measurement, Record
-from lcm.profiling.store import Store
+from lcm.store.record import CONTENDED, Failure, Kernel, Measurement, Record
+from lcm.store.sqlite import Store
 
 
 def test_a_traced_step_is_rebuilt_as_the_tracer_records_it(tmp_path):

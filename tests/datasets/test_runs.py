@@ -17,8 +17,8 @@ from lcm.datasets.own import labels_from_store
 from lcm.datasets.runs.importing import matched_share, traced_runs
 from lcm.datasets.runs.recording import read_runs
 from lcm.devices import resolve_device
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import NO_OP
+from lcm.store.parquet import read_records
+from lcm.store.record import NO_OP
 
 DATA = Path(__file__).parents[2] / "data" / "runs"
 H100 = resolve_device("h100")

@@ -8,7 +8,7 @@ import torch
 import lcm
 from lcm.devices import local, local_cpu, resolve_device
 from lcm.devices.local_cuda import spec_from
-from lcm.profiling.record import device_key
+from lcm.store.record import device_key
 
 
 def card(name, processors, capability=(9, 0), **clocks):

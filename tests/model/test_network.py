@@ -9,7 +9,7 @@ import lcm
 from lcm.devices import resolve_device
 from lcm.model.batch import encode
 from lcm.model.inputs import inputs_of
-from lcm.model.network import Network, Shape
+from lcm.model.network import Gnn, Shape
 from lcm.model.setting import Setting
 from lcm.model.structure import structure_of
 
@@ -27,7 +27,7 @@ def inputs_for(model, batches=(2, 64)):
 
 def random_network(inputs, scale=0.1):
     shape = Shape(inputs.ops["features"].shape[1], inputs.senders.shape[1], TOKENS, members=3, width=16)
-    network, generator = Network(shape).requires_grad_(False).eval(), torch.Generator().manual_seed(0)
+    network, generator = Gnn(shape).requires_grad_(False).eval(), torch.Generator().manual_seed(0)
     for tensor in network.parameters():
         tensor.normal_(0, scale, generator=generator)
     return network

@@ -13,12 +13,12 @@ import lcm
 from benchmarks import ddp
 from lcm import LcmError
 from lcm.analytic.work import work_of
-from lcm.graph.bucketing import assign
+from lcm.graph.passes.bucketing import assign
 from lcm.planning import Network, Plan, predict_plan, search_plans
-from lcm.planning.layers import BACKWARD, FORWARD, layers_of
-from lcm.planning.parallel import Planner
-from lcm.planning.plan_time import one_forward_one_backward
-from lcm.planning.tensor_parallel import TensorParallel
+from lcm.planning.parallel.layers import BACKWARD, FORWARD, layers_of
+from lcm.planning.parallel.schedule import one_forward_one_backward
+from lcm.planning.parallel.search import Planner
+from lcm.planning.parallel.tensor_parallel import TensorParallel
 
 FREE = Network(within_gb_s=1e9, within_latency_us=0, between_gb_s=1e9, between_latency_us=0)
 GIB = 2**30

@@ -11,7 +11,7 @@ import lcm
 from lcm.model.bundle import shipped
 from lcm.model.forecaster import Forecaster
 from lcm.predictor import shortlist
-from lcm.profiling.store import Store
+from lcm.store.sqlite import Store
 from tests.profiling.ticker import ELEMENT_MS, signal_file
 
 TOO_LARGE = {"memory_limit_bytes": 1000}

@@ -14,9 +14,9 @@ from torch.autograd import DeviceType
 
 import lcm
 from lcm.devices.hosts import Host
-from lcm.profiling import cuda as backend
-from lcm.profiling import kineto
-from lcm.profiling.traces.operators import is_composite, is_view
+from lcm.profiling.backends import cuda as backend
+from lcm.profiling.backends import kineto
+from lcm.traces.operators import is_composite, is_view
 
 GIB = 2**30
 HOST = Host("pretended", 50.0, 8.0)

@@ -4,7 +4,7 @@ import torch
 import lcm
 from lcm.graph import Input, Op, TensorSpec, kinds
 from lcm.graph.graph import graph_of
-from lcm.profiling.allowlist import refusal
+from lcm.profiling.executor.allowlist import refusal
 
 VECTOR = TensorSpec.contiguous((4,))
 QUICK = {"device": "cpu", "warmup": 0, "repeats": 1, "store": None}

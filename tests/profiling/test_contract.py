@@ -9,9 +9,9 @@ from lcm.graph import Input, Op, Step, TensorSpec, kinds
 from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import Measurer, Request
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store
+from lcm.store.sqlite import Store
 from tests.profiling import rehearsal, ticker  # noqa: F401 (they register themselves)
-from tests.profiling.records import matmul
+from tests.store.records import matmul
 
 DEVICES = ["cpu", "ticker", "rehearsal", "profiled", pytest.param("cuda", marks=pytest.mark.cuda)]
 QUICK = {"warmup": 1, "repeats": 3, "store": None}

@@ -15,13 +15,13 @@ from torch import nn
 
 import lcm
 from lcm.graph import Step
-from lcm.profiling import cuda as backend
+from lcm.profiling.backends import cuda as backend
 from lcm.profiling.jobs import Job, perform
 from lcm.profiling.measurer import Measurer, Request
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store
+from lcm.store.sqlite import Store
 from tests.profiling import rehearsal
-from tests.profiling.records import matmul
+from tests.store.records import matmul
 
 LARGE_OPS = {
     "matmul": (torch.mm, [(4096, 4096), (4096, 4096)]),

@@ -19,9 +19,9 @@ from lcm.profiling import session
 from lcm.profiling.lock import device_lock
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store
+from lcm.store.sqlite import Store
 from tests.profiling import ticker
-from tests.profiling.records import matmul
+from tests.store.records import matmul
 
 ENDLESS = Sampling(warmup=10**9)
 MISHAPS = {

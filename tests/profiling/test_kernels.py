@@ -15,17 +15,17 @@ from torch.autograd import DeviceType
 import lcm
 from lcm.graph import Step
 from lcm.profiling import batches, isolation
+from lcm.profiling.backends.kineto import Profile, sort_events
 from lcm.profiling.kernels import profile_calls, profile_step
-from lcm.profiling.kineto import Profile, sort_events
 from lcm.profiling.live import Builder, UserProgram
 from lcm.profiling.measurer import Measurer, Request
-from lcm.profiling.parquet import read_records
-from lcm.profiling.record import NO_OP, Kernel
 from lcm.profiling.sampling import Sampling
-from lcm.profiling.store import Store
-from lcm.profiling.traces.attribution import Event
+from lcm.store.parquet import read_records
+from lcm.store.record import NO_OP, Kernel
+from lcm.store.sqlite import Store
+from lcm.traces.attribution import Event
 from tests.profiling import rehearsal, ticker
-from tests.profiling.records import matmul
+from tests.store.records import matmul
 
 GPU = DeviceType.CUDA
 QUICK = Sampling(1, 3)

@@ -9,10 +9,11 @@ from torch import nn
 
 import lcm
 from lcm.devices.hosts import local_host, read_host_file
-from lcm.graph import fusion, kinds
+from lcm.graph import kinds
+from lcm.graph.passes import fusion
 from lcm.profiling import isolation
 from lcm.profiling.measurer import measuring_is_off
-from lcm.profiling.store import Store
+from lcm.store.sqlite import Store
 from tests.profiling import ticker
 
 QUICK = {"warmup": 1, "repeats": 3, "store": None}

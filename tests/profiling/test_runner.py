@@ -6,11 +6,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import lcm
-from lcm.graph import Op, fusion, kinds
+from lcm.graph import Op, kinds
 from lcm.graph.graph import graph_of
+from lcm.graph.passes import fusion
 from lcm.planning import kernel
-from lcm.profiling.cpu import CpuBackend
-from lcm.profiling.runner import Replay, outputs_of
+from lcm.profiling.backends.cpu import CpuBackend
+from lcm.profiling.executor.runner import Replay, outputs_of
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

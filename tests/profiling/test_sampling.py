@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from lcm.profiling.record import Measurement
-from lcm.profiling.sampling import Sample, Sampler, Sampling
+from lcm.profiling.sampling import Sample, Sampling, Timer
+from lcm.store.record import Measurement
 
 
 class Scripted:
@@ -33,7 +33,7 @@ class Scripted:
 
 def collect(script, threads=1, end=math.inf):
     clock = Scripted(script)
-    samples, flags = Sampler(clock, Sampling(), 15, end, threads).collect(clock.take)
+    samples, flags = Timer(clock, Sampling(), 15, end, threads).collect(clock.take)
     return [sample.time_ms for sample in samples], flags
 
 
@@ -65,7 +65,7 @@ def test_if_all_are_disturbed_one_thread_is_corrected_and_several_are_contended(
 )
 def test_warm_up_adapts_unless_it_is_given(warmup, time_ms, runs):
     clock = Scripted([(time_ms, 0)])
-    Sampler(clock, Sampling(warmup=warmup), 15, math.inf, 1).warm_up(clock.take)
+    Timer(clock, Sampling(warmup=warmup), 15, math.inf, 1).warm_up(clock.take)
     assert clock.runs == runs
 
 

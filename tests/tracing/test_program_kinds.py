@@ -162,8 +162,8 @@ def test_inference_mode_gives_the_same_work():
 
 def test_each_op_knows_its_module_and_phase():
     graph = lcm.capture(mlp(), X, device="h100", train=True, loss=lambda out: out.mean(), optimizer="sgd")
-    places = [(node.phase, node.module, node.name[5:]) for node in graph.nodes if kind_of(node.op) != "view"]
-    assert places == [
+    scopes = [(node.phase, node.module, node.name[5:]) for node in graph.nodes if kind_of(node.op) != "view"]
+    assert scopes == [
         *[
             ("forward", "0", "addmm"),
             ("forward", "1", "relu"),

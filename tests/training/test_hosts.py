@@ -10,10 +10,10 @@ from lcm.datasets.label import Label
 from lcm.devices import Host, resolve_device
 from lcm.devices.hosts import SERVER
 from lcm.model.forecaster import Forecaster
-from lcm.profiling.record import Kernel
+from lcm.store.record import Kernel
 from lcm.training.ensemble import MAIN, TrainingPlan, train
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Recipe
+from lcm.training.fitting import Hyperparameters
 
 H100 = resolve_device("h100")
 HOST_MS = {"aten.addmm": 0.12, "aten.tanh": 0.03, "aten.t": 0.01}
@@ -36,7 +36,9 @@ def step(matmuls, activations, host):
 @pytest.mark.parametrize("host", [SERVER, Host("slow", 2 * SERVER.python_ns, 2 * SERVER.launch_us)])
 def test_steps_that_wait_teach_the_servers_prices_whichever_host_issued_them(host, tmp_path):
     labels = [step(matmuls, activations, host) for matmuls in (5, 20, 60) for activations in (3, 30, 90, 150)]
-    plan = TrainingPlan(make_examples(labels), np.ones(len(labels), bool), Recipe(steps=5, folds=2, width=8))
+    plan = TrainingPlan(
+        make_examples(labels), np.ones(len(labels), bool), Hyperparameters(steps=5, folds=2, width=8)
+    )
     bundle = train(plan, tmp_path, 1, lambda *_: None)[MAIN].bundle
     for unseen in (step(80, 2, SERVER), step(2, 200, SERVER)):
         (forecast,) = Forecaster(bundle).forecast([unseen.graph()], H100)

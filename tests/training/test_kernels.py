@@ -6,7 +6,7 @@ import lcm
 from lcm.analytic.work import work_of
 from lcm.analytic.work.parts import parts_of
 from lcm.model.network import FAMILIES
-from lcm.profiling.record import Kernel
+from lcm.store.record import Kernel
 from lcm.training.kernels import label_parts
 
 

@@ -13,13 +13,13 @@ from lcm.devices import resolve_device
 from lcm.model.bundle import id_lookup
 from lcm.model.inputs import inputs_of
 from lcm.model.network import FAMILIES
-from lcm.profiling.record import Kernel
+from lcm.store.record import Kernel
 from lcm.training import objective
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Recipe, fit, new_network, shape_of
+from lcm.training.fitting import Hyperparameters, fit, new_network, shape_of
 from lcm.training.sampling import add_weights
 
-RECIPE = Recipe(steps=140, width=16, learning_rate=0.03, token_learning_rate=0.03)
+RECIPE = Hyperparameters(steps=140, width=16, learning_rate=0.03, token_learning_rate=0.03)
 SIZES = np.arange(4, 20)
 SEEN = SIZES % 4 > 0
 
@@ -79,10 +79,13 @@ def test_a_step_longer_than_its_kernels_teaches_the_idle_time(learned):
     assert error(taught.idle_ms.sum(1), 0.03) < 0.25 < 0.5 < error(untaught.idle_ms.sum(1), 0.03)
 
 
-def test_names_teach_the_family_of_kernel(learned):
-    outputs = learned("family", lambda size: {"kernels": kernels(size, "conv2d_grouped_direct_kernel")})
-    taught, untaught = (torch.tensor(each.family_logits[:, 0]).softmax(-1) for each in outputs)
-    assert taught[:, FAMILIES.index("direct")].min() > 0.9 > untaught[:, FAMILIES.index("direct")].max()
+@pytest.mark.parametrize(
+    "name, family", [("conv2d_grouped_direct_kernel", "direct"), ("convolve_sgemm", "generic")]
+)
+def test_names_teach_the_family_of_kernel(learned, name, family):
+    """The times are the same in both cases, so only the name can tell the families apart."""
+    taught = next(learned("family", lambda size: {"kernels": kernels(size, name)}))
+    assert torch.tensor(taught.family_logits[:, 0]).softmax(-1)[:, FAMILIES.index(family)].min() > 0.9
 
 
 def test_measured_workspaces_teach_the_peak(learned):

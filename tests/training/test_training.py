@@ -16,14 +16,14 @@ from lcm.model.forecaster import Forecaster
 from lcm.model.inputs import inputs_of
 from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan, train
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Recipe
+from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import make_holdout
 from lcm.training.propagation import Propagation
 from lcm.training.runs import unfinished_folder
 from lcm.training.scoring import consult_on, score
 
 SMALL = ("--steps", "100", "--folds", "2", "--width", "16", "--no-tracking")
-TINY = Recipe(steps=10, folds=2, width=8)
+TINY = Hyperparameters(steps=10, folds=2, width=8)
 
 
 @pytest.fixture(scope="module")

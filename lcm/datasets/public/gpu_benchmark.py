@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from lcm.datasets.families import torchvision_family
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Pending, Recipe
+from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending
 from lcm.datasets.public.rows import catalogue_gpu, read_csv
 from lcm.devices.catalogue import normalise
 from lcm.graph import Step, TensorSpec
+from lcm.workloads.families import torchvision_family
 
 _BATCH, _SIZE = 12, 224
 _FILE = re.compile(
@@ -54,4 +54,6 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             input_copy_bytes=TensorSpec.contiguous((_BATCH, 3, _SIZE, _SIZE), dtype).span_bytes,
         )
         # None of its models has attention, so one graph serves every GPU.
-        yield Pending(label, Recipe("torchvision", model, _SIZE, "rtx4090", train=train, dtype=dtype), _BATCH)
+        yield Pending(
+            label, Benchmark("torchvision", model, _SIZE, "rtx4090", train=train, dtype=dtype), _BATCH
+        )

@@ -8,11 +8,11 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lcm.datasets.pool import Pool, ProcessLost
-from lcm.datasets.public.recipe import Recipe
+from lcm.datasets.public.recipe import Benchmark
 from lcm.errors import LcmError
 from lcm.files import read_json, write_atomically
 from lcm.graph.op import to_json
+from lcm.workloads.pool import Pool, ProcessLost
 
 RECIPES_A_PROCESS = 40
 """Fewer are traced sooner than another process imports torch."""
@@ -43,8 +43,8 @@ def graph_path(folder: Path, batch: int) -> Path:
 
 
 def trace_missing(
-    root: Path, wanted: Mapping[Recipe, Collection[int]], jobs: int, report: Report
-) -> dict[Recipe, Outcome]:
+    root: Path, wanted: Mapping[Benchmark, Collection[int]], jobs: int, report: Report
+) -> dict[Benchmark, Outcome]:
     """Make sure of a graph under `root` for each recipe at each of its batch sizes, or of why there is none.
 
     Each graph is written as soon as it is traced, so an interrupted run resumes. Failures are tried again.
@@ -59,7 +59,7 @@ def trace_missing(
     return {recipe: Outcome.load(recipe.folder(root)) or Outcome(failure="lost") for recipe in wanted}
 
 
-def _done(root: Path, recipe: Recipe, batches: Collection[int]) -> bool:
+def _done(root: Path, recipe: Benchmark, batches: Collection[int]) -> bool:
     folder = recipe.folder(root)
     outcome = Outcome.load(folder)
     return bool(outcome and not outcome.failure) and all(
@@ -67,7 +67,7 @@ def _done(root: Path, recipe: Recipe, batches: Collection[int]) -> bool:
     )
 
 
-def _trace_in_pool(root: Path, missing: list[tuple[Recipe, list[int]]], jobs: int) -> Iterator[None]:
+def _trace_in_pool(root: Path, missing: list[tuple[Benchmark, list[int]]], jobs: int) -> Iterator[None]:
     with Pool(_trace_job, jobs) as pool:
         futures = [pool.submit(str(root.absolute()), asdict(recipe), batches) for recipe, batches in missing]
         for (recipe, _), future in zip(missing, futures, strict=True):
@@ -81,10 +81,10 @@ def _trace_in_pool(root: Path, missing: list[tuple[Recipe, list[int]]], jobs: in
 def _trace_job(root: str, fields: dict[str, Any], batches: list[int]) -> None:
     # A trace makes many objects and few cycles, and each full collection would walk through all of torch.
     gc.set_threshold(200_000)
-    _trace(Path(root), Recipe(**fields), batches)
+    _trace(Path(root), Benchmark(**fields), batches)
 
 
-def _trace(root: Path, recipe: Recipe, batches: list[int]) -> None:
+def _trace(root: Path, recipe: Benchmark, batches: list[int]) -> None:
     from lcm.datasets.public.tracer import trace_recipe
 
     trace_recipe(root, recipe, batches)

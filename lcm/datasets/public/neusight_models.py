@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lcm.datasets.label import Label
 from lcm.datasets.public.neusight_ops import STEP
-from lcm.datasets.public.recipe import UNTRACED, Pending, Recipe
+from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending
 from lcm.datasets.public.rows import read_csv
 from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find, normalise
@@ -22,7 +22,7 @@ _SUMMARY_KEY = ("model_name", "mode", "seqlen", "batch", "device")
 _JSON_BYTES = 2**20
 
 
-class Run(NamedTuple):
+class MeasuredStep(NamedTuple):
     """One measured step."""
 
     model: str
@@ -62,7 +62,7 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             reference_ms=run.reference_ms,
         )
         # Its attention is eager, so one graph serves every GPU.
-        recipe = Recipe(
+        recipe = Benchmark(
             "transformers",
             run.model,
             run.seq,
@@ -74,7 +74,7 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
         yield Pending(label, recipe, run.batch)
 
 
-def read_runs(root: Path) -> list[Run]:
+def read_runs(root: Path) -> list[MeasuredStep]:
     """Every step under `root` whose GPU is in the catalogue and whose model has a config."""
     predictions = _predictions(root)
     runs = []
@@ -92,7 +92,9 @@ def read_runs(root: Path) -> list[Run]:
         key = tuple(map(normalise, (model, mode, seq, batch, path.parent.name)))
         reference_ms = None if variant else predictions.get(key)
         train, time_ms = mode == "train", times["e2e_latency"]
-        runs.append(Run(model, config, train, int(seq), int(batch), variant, device, time_ms, reference_ms))
+        runs.append(
+            MeasuredStep(model, config, train, int(seq), int(batch), variant, device, time_ms, reference_ms)
+        )
     return runs
 
 

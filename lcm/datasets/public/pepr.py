@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from lcm.datasets.families import timm_family
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Pending, Recipe, stand_in
+from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending, stand_in
 from lcm.datasets.public.rows import catalogue_gpu, read_csv
 from lcm.graph import Step
+from lcm.workloads.families import timm_family
 
 # The source does not give the images' size. 256 fits its peaks, and 224 does not.
 _BATCH, _SIZE, _CLASSES = 32, 256, 7
@@ -40,7 +40,7 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             reserved_memory_bytes=round(row.number("memr") * 1e9),
         )
         # Its model names are those of timm 0.6, which had no fused attention.
-        recipe = Recipe(
+        recipe = Benchmark(
             "timm",
             model,
             _SIZE,

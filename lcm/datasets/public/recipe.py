@@ -15,7 +15,7 @@ UNTRACED = Path()
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Benchmark:
     """A step, at any batch size."""
 
     library: Literal["timm", "torchvision", "transformers"]
@@ -51,7 +51,7 @@ class Pending(NamedTuple):
     """A label whose graph has yet to be traced."""
 
     label: Label
-    recipe: Recipe
+    recipe: Benchmark
     batch: int
     parameters_m: float | None = None
     """What the source counted, in millions. A model that has changed since no longer agrees."""

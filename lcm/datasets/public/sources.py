@@ -11,7 +11,7 @@ from lcm.datasets import cache
 from lcm.datasets.label import Label
 from lcm.datasets.public import aiconfigurator, gpu_benchmark, neusight, pepr, timm
 from lcm.datasets.public.graphs import Outcome, graph_path, trace_missing
-from lcm.datasets.public.recipe import Pending, Recipe
+from lcm.datasets.public.recipe import Benchmark, Pending
 from lcm.datasets.public.rows import UnsupportedTable
 from lcm.datasets.public.traces import Traces
 from lcm.errors import LcmError, unknown
@@ -83,7 +83,7 @@ def import_tables(
                 yield _save(folder, source, name, [row for row in rows if isinstance(row, Label)])
         report(f"{source}: reading", done, len(tables))
 
-    batches: defaultdict[Recipe, set[int]] = defaultdict(set)
+    batches: defaultdict[Benchmark, set[int]] = defaultdict(set)
     for pending in waiting.values():
         for row in pending:
             batches[row.recipe].add(row.batch)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from lcm.datasets.families import timm_family
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Pending, Recipe, stand_in
+from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending, stand_in
 from lcm.datasets.public.rows import UnsupportedTable, catalogue_gpu, read_csv
 from lcm.graph import Step
+from lcm.workloads.families import timm_family
 
 _NAME = re.compile(
     r"(?P<mode>infer|train)-(?P<precision>\w+)-(?P<layout>nchw|nhwc)-pt(?P<torch>\d{2,})-(?P<cuda>cu\d+)"
@@ -71,7 +71,7 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             program=UNTRACED,
             time_ms=row.number(time),
         )
-        recipe = Recipe(
+        recipe = Benchmark(
             "timm",
             model,
             row.count(size),

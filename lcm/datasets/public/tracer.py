@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from lcm.datasets.families import timm_family
 from lcm.datasets.public.graphs import Outcome, graph_path
 from lcm.datasets.public.rebatch import PRIME_BATCH, can_rebatch, rebatch
-from lcm.datasets.public.recipe import Recipe
-from lcm.datasets.weightless import weightless
+from lcm.datasets.public.recipe import Benchmark
 from lcm.errors import LcmError, first_line, require
 from lcm.graph import Graph
 from lcm.tracing import capture
+from lcm.workloads.families import timm_family
+from lcm.workloads.weightless import weightless
 
 
-def trace_recipe(root: Path, recipe: Recipe, batches: Sequence[int]) -> None:
+def trace_recipe(root: Path, recipe: Benchmark, batches: Sequence[int]) -> None:
     """Write the graphs that `root` lacks, and the outcome. Failing to trace a model is an outcome too."""
     require(recipe.library, "models")
     folder = recipe.folder(root)
@@ -41,7 +41,7 @@ def trace_recipe(root: Path, recipe: Recipe, batches: Sequence[int]) -> None:
 
 
 def _missing_graphs(
-    folder: Path, model: Callable[[], nn.Module], recipe: Recipe, batches: Sequence[int]
+    folder: Path, model: Callable[[], nn.Module], recipe: Benchmark, batches: Sequence[int]
 ) -> Iterator[tuple[int, Graph]]:
     template, path = None, graph_path(folder, PRIME_BATCH)
     if recipe.any_batch and path.exists():
@@ -58,7 +58,7 @@ def _missing_graphs(
             yield batch, trace(model(), recipe, batch)
 
 
-def build(recipe: Recipe) -> nn.Module:
+def build(recipe: Benchmark) -> nn.Module:
     with weightless():
         model = _BUILDERS[recipe.library](recipe)
     model = model.to(getattr(torch, recipe.dtype)) if recipe.dtype != "float32" else model
@@ -67,7 +67,7 @@ def build(recipe: Recipe) -> nn.Module:
     return model.train(recipe.train)
 
 
-def trace(model: nn.Module, recipe: Recipe, batch: int) -> Graph:
+def trace(model: nn.Module, recipe: Benchmark, batch: int) -> Graph:
     if recipe.library == "transformers":
         example = torch.ones(batch, recipe.size, dtype=torch.long)
     else:
@@ -100,7 +100,7 @@ def _cross_entropy(output: Any) -> torch.Tensor:
     return nn.functional.cross_entropy(logits, logits.new_empty(len(logits), dtype=torch.long))
 
 
-def _timm(recipe: Recipe) -> nn.Module:
+def _timm(recipe: Benchmark) -> nn.Module:
     timm = require("timm", "models")
     if timm_family(recipe.model) is None:  # create_model would take "hf-hub:NAME" too, and download it.
         raise LcmError(f"timm {timm.__version__} has no such model")
@@ -129,11 +129,11 @@ class _Uncast(nn.Module):
             return self.inner(values)
 
 
-def _torchvision(recipe: Recipe) -> nn.Module:
+def _torchvision(recipe: Benchmark) -> nn.Module:
     return require("torchvision.models", "models").get_model(recipe.model)
 
 
-def _transformers(recipe: Recipe) -> nn.Module:
+def _transformers(recipe: Benchmark) -> nn.Module:
     """The classes that NeuSight times."""
     transformers = require("transformers", "models")
     config = transformers.AutoConfig.for_model(**json.loads(recipe.config))
@@ -144,7 +144,7 @@ def _transformers(recipe: Recipe) -> nn.Module:
     return getattr(transformers, f"AutoModelFor{task}").from_config(config, attn_implementation="eager")
 
 
-_BUILDERS: dict[str, Callable[[Recipe], nn.Module]] = {
+_BUILDERS: dict[str, Callable[[Benchmark], nn.Module]] = {
     "timm": _timm,
     "torchvision": _torchvision,
     "transformers": _transformers,

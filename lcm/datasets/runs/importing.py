@@ -14,8 +14,8 @@ from lcm.devices import resolve_device
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free
-from lcm.profiling.record import NO_OP, Kernel, Measurement, Record
 from lcm.profiling.settings import torch_settings
+from lcm.store.record import NO_OP, Kernel, Measurement, Record
 from lcm.tracing.options import read_options, target_of
 from lcm.tracing.tracer import trace
 

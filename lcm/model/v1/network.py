@@ -15,7 +15,7 @@ _TERMS = 6
 _HOST, _WORKSPACE_SCALE, _WORKSPACE_EXTRA, _SPREAD, _CACHE_REACH, _HEADS = range(_TERMS, _TERMS + 6)
 
 
-class Output(NamedTuple):
+class OutputV1(NamedTuple):
     """The members' mean for each op, but for the last two."""
 
     alone_ms: np.ndarray
@@ -28,7 +28,7 @@ class Output(NamedTuple):
 
 def run(
     weights: dict[str, Tensor], op_table: Table, site_table: Table, on_cpu: bool, messages: bool
-) -> Output:
+) -> OutputV1:
     """On one graph. A site's `ops` are its own, the one before it, and the writers of its two inputs."""
     ops, sites = (
         {
@@ -92,7 +92,7 @@ def run(
         site_ms.log().mean(0).exp(),
         (0.03 * readout[:, 1].mean()).exp(),
     )
-    return Output(*(each.double().numpy() for each in means))
+    return OutputV1(*(each.double().numpy() for each in means))
 
 
 def _edges(ops: dict[str, Tensor], sites: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,7 +24,7 @@ def _layer(name: str, recorder: "Recorder", input: Tensor, *rest: Any) -> Any:
     if not torch.backends.cudnn.enabled or not input.numel():
         return NotImplemented
     if form == "data":
-        batch_sizes, batch_first = recorder.steering.read(recorder.traced(rest[0])).tolist(), False
+        batch_sizes, batch_first = recorder.data_dependent.read(recorder.traced(rest[0])).tolist(), False
         state, weights, _, layers, dropout, train, bidirectional = rest[1:]
     else:
         batch_sizes = []

@@ -1,0 +1,120 @@
+"""Stations on a Ray cluster. The driver keeps the plan and the store, so a lost worker loses nothing."""
+
+import json
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from lcm.campaign.plan import WorkItem
+from lcm.campaign.prepare import job_from_row, job_to_row
+from lcm.campaign.station import Identity, LocalStation, StationLost
+from lcm.errors import LcmError, first_line, require
+from lcm.profiling.lock import seconds_until
+from lcm.store.record import Record, spec_from_json, spec_to_json
+
+_RESTARTS = 3
+_START_S = 120.0
+_GRACE_S = 15.0
+_CONNECT_S = 5.0
+
+
+class RayActor:
+    """The actor. It takes and gives JSON."""
+
+    def __init__(self, kind: str, options: str) -> None:
+        self._station = LocalStation(kind, **json.loads(options))
+
+    def connect(self, seconds: float) -> str:
+        device, versions = self._station.connect(time.monotonic() + seconds)
+        return json.dumps([spec_to_json(device), versions, self._station.batch_size])
+
+    def measure(self, seconds: float, jobs: str) -> str:
+        records = self._station.measure([*map(job_from_row, json.loads(jobs))], time.monotonic() + seconds)
+        return json.dumps([record.to_row() for record in records])
+
+
+class RayStation:
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self.batch_size = 1
+
+    def connect(self, deadline: float) -> Identity:
+        # Only this call waits for a restart. A job goes back to the queue at once, for any worker to take.
+        connect = self.actor.connect.options(max_task_retries=-1)
+        device, versions, self.batch_size = _call(connect, min(deadline, time.monotonic() + _START_S))
+        return Identity(spec_from_json(device), versions)
+
+    def measure(self, jobs: Sequence[WorkItem], deadline: float) -> list[Record]:
+        rows = _call(self.actor.measure, deadline, json.dumps([*map(job_to_row, jobs)]))
+        return [*map(Record.from_row, rows)]
+
+
+@contextmanager
+def ray_stations(address: str, kind: str, workers: int | None, **options: Any) -> Iterator[list[RayStation]]:
+    """One for each GPU, or for each machine's CPU, unless `workers` says how many.
+
+    `options` are those of a LocalStation.
+    """
+    if kind not in ("cpu", "cuda"):
+        raise LcmError(f"With --ray the device is 'cuda' or 'cpu', not {kind!r}: Ray chooses which one.")
+    ray = require("ray", "ray")
+    joined = not ray.is_initialized()
+    if joined:
+        _join(ray, address)
+    actors: list[Any] = []
+    try:
+        count, resources = _share(ray, kind, workers)
+        actor_class = ray.remote(max_restarts=_RESTARTS, scheduling_strategy="SPREAD", **resources)(RayActor)
+        actors += [actor_class.remote(kind, json.dumps(options)) for _ in range(count)]
+        yield [RayStation(actor) for actor in actors]
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+        if joined:
+            ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself retries a wrong address for minutes.
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            if parts.port is None:
+                raise ValueError("it has no port")
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+        ray.init(address=address, log_to_driver=False, logging_level="error")
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = (getattr(error, "strerror", None) or first_line(error)).rstrip(".")
+        raise LcmError(
+            f"Cannot join Ray at {address!r}: {cause}. Give a running cluster's HOST:PORT, or 'auto'."
+        ) from error
+
+
+def _share(ray: Any, kind: str, workers: int | None) -> tuple[int, dict[str, int]]:
+    resource = "GPU" if kind == "cuda" else "CPU"
+    machines = [
+        count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get(resource, 0)))
+    ]
+    if sum(machines) < (workers or 1):
+        raise LcmError(
+            f"The Ray cluster has {sum(machines)} {resource}s, too few for {workers or 1} workers."
+        )
+    if kind == "cuda":
+        return workers or sum(machines), {"num_gpus": 1, "num_cpus": 0}
+    workers = workers or len(machines)
+    return workers, {"num_cpus": min(sum(machines) // workers, *machines)}
+
+
+def _call(method: Any, deadline: float, *arguments: str) -> Any:
+    import ray
+
+    seconds = seconds_until(deadline)
+    try:
+        return json.loads(ray.get(method.remote(seconds, *arguments), timeout=seconds + _GRACE_S))
+    except ray.exceptions.GetTimeoutError:
+        raise StationLost("A Ray worker did not answer in time. Are its resources free?") from None
+    except ray.exceptions.RayError as error:
+        last_line = str(error).strip().rpartition("\n")[2][:300]
+        raise StationLost(f"A Ray worker died: {last_line}") from error

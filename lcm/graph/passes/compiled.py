@@ -1,0 +1,77 @@
+"""The graph that a compiled step is costed by: fused, in Inductor's layouts, with its buffers reused."""
+
+import math
+from dataclasses import replace
+
+from lcm.graph.graph import Graph
+from lcm.graph.kinds import FUSED
+from lcm.graph.op import Op, TensorSpec, per_op
+from lcm.graph.passes.fusion import fuse
+from lcm.graph.passes.recomputation import recompute_cheap_results
+
+_CONVOLUTIONS = ("aten.convolution", "aten.convolution_backward")
+# The time in channels-last over the time without, as torch/_inductor/graph.py (decide_layout_opt) has it.
+_GROUPED, _SMALL, _NARROWING, _DEFAULT = 1.358, 0.783, 0.725, 0.823
+_MAX_NODES_PER_CONVOLUTION = 300
+
+
+def as_compiled(graph: Graph) -> Graph:
+    """Each op of the result costs what it would under torch.compile. Unlike `fuse`, this does not keep the
+    values: the kernels beside a convolution, which would transpose for it, keep their eager strides."""
+    fused = fuse(recompute_cheap_results(graph) if graph.step.train else graph)
+    if graph.target.kind != "cpu" and _prefers_channels_last(graph):
+        nodes = [
+            n._replace(op=_channels_last(n.op)) if n.op.name in _CONVOLUTIONS else n for n in fused.nodes
+        ]
+        fused = replace(fused, nodes=tuple(nodes))
+    return _reuse_buffers(fused)
+
+
+def _prefers_channels_last(graph: Graph) -> bool:
+    convolutions = [node.op for node in graph.nodes if node.op.name == "aten.convolution"]
+    if not convolutions or len(graph) >= _MAX_NODES_PER_CONVOLUTION * len(convolutions):
+        return False
+    ratios = [_layout_ratio(op) for op in convolutions]
+    if graph.step.train:
+        return _GROUPED not in ratios and _NARROWING not in ratios and set(ratios) != {_SMALL}
+    macs = [op.outputs[0].numel * math.prod(op.inputs[1].shape[1:]) for op in convolutions]
+    return sum(count * ratio for count, ratio in zip(macs, ratios, strict=True)) <= sum(macs)
+
+
+def _layout_ratio(op: Op) -> float:
+    outputs, inputs, height = op.inputs[1].shape[:3]
+    if op.arg("groups", 1) > 1 and inputs > 1:
+        return _GROUPED
+    if outputs <= 64 and inputs <= 64:
+        return _SMALL
+    return _NARROWING if 2 * outputs <= inputs and height > 1 else _DEFAULT
+
+
+@per_op
+def _channels_last(op: Op) -> Op:
+    return replace(op, inputs=tuple(map(_transposed, op.inputs)), outputs=tuple(map(_transposed, op.outputs)))
+
+
+def _transposed(spec: TensorSpec) -> TensorSpec:
+    if len(spec.shape) != 4:
+        return spec
+    _, channels, height, width = spec.shape
+    return spec._replace(strides=(height * width * channels, 1, width * channels, channels), offset=0)
+
+
+def _reuse_buffers(graph: Graph) -> Graph:
+    """A generated kernel writes over an input that dies in it. The result counts from the next node on."""
+    storages = list(graph.storages)
+    for index, node in enumerate(graph.nodes[:-1]):
+        if node.op.name != FUSED:
+            continue
+        dying = [
+            spec
+            for number, spec in zip(node.inputs, node.op.inputs, strict=True)
+            if storages[number].freed_after == index and storages[number].allocated_at is not None
+        ]
+        for number, spec in zip(node.outputs, node.op.outputs, strict=True) if dying else ():
+            if spec in dying and storages[number].freed_after != index:
+                dying.remove(spec)
+                storages[number] = storages[number]._replace(allocated_at=index + 1)
+    return replace(graph, storages=tuple(storages))

@@ -1,0 +1,86 @@
+"""Under torch.compile, the backward pass recomputes cheap results instead of keeping them.
+
+AOTAutograd finds the least to keep as a minimum cut. This makes the same choices greedily.
+"""
+
+from dataclasses import replace
+
+from lcm.graph.graph import Graph, Node, Storage
+from lcm.graph.kinds import is_free, kind_of
+from lcm.graph.op import Input, Op
+from lcm.graph.passes.fusibility import loop_of
+
+_MAX_DEPTH = 8
+_RANDOM = ("aten.native_dropout", "aten.rrelu_with_noise")
+
+
+def recompute_cheap_results(graph: Graph) -> Graph:
+    """The result is for `fuse`, which sets the lifetimes."""
+    if any(node.after for node in graph.nodes):
+        return graph
+    recipes = _recipes(graph)
+    saved: dict[int, bool] = {}  # Whether only generated kernels read it, which can take the recipe in.
+    for node in graph.nodes:
+        if node.phase == "backward" and not is_free(node.op):
+            for storage in node.inputs:
+                saved[storage] = saved.get(storage, True) and loop_of(node.op) is not None
+    kept = set(saved)
+
+    def sources(storage: int, depth: int) -> set[int]:
+        """The least that must be added to `kept`, to have `storage` in the backward pass."""
+        if storage in kept or graph.storages[storage].allocated_at is None:
+            return set()
+        if storage in recipes and depth < _MAX_DEPTH:
+            others = set().union(*(sources(other, depth + 1) for other in recipes[storage].inputs))
+            if sum(graph.storages[other].size_bytes for other in others) < graph.storages[storage].size_bytes:
+                return others
+        return {storage}
+
+    for storage in recipes:
+        if saved.get(storage):
+            kept.remove(storage)
+            kept |= sources(storage, 0)
+
+    nodes: list[Node] = []
+    storages = list(graph.storages)
+    copies: dict[int, int] = {}
+
+    def available(storage: int, reader: Node) -> int:
+        if storage in kept or storage not in recipes:
+            return storage
+        if storage not in copies:
+            recipe = recipes[storage]
+            inputs = tuple(available(other, reader) for other in recipe.inputs)
+            copies[storage] = len(storages)
+            storages.append(Storage(storages[storage].size_bytes, allocated_at=0, freed_after=0))
+            nodes.append(reader._replace(op=recipe.op, inputs=inputs, outputs=(copies[storage],), sync=False))
+        return copies[storage]
+
+    for node in graph.nodes:
+        if node.phase == "backward" and not is_free(node.op):
+            node = node._replace(inputs=tuple(available(storage, node) for storage in node.inputs))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), storages=tuple(storages))
+
+
+def _recipes(graph: Graph) -> dict[int, Node]:
+    """For each result of the forward pass that a fused kernel could make again, the node that would."""
+    last_write: dict[int, int] = {}
+    for index, node in enumerate(graph.nodes):
+        if node.phase != "optimizer":
+            last_write.update(dict.fromkeys(node.written, index))
+    recipes = {}
+    for index, node in enumerate(graph.nodes):
+        op = node.op
+        if node.phase != "forward" or op.aliases or op.name in _RANDOM or loop_of(op) is None:
+            continue
+        if kind_of(op) == "norm":  # With its statistics kept, a norm is one pass over its input.
+            again = Op(
+                "aten.clone", (("self", Input(0)), ("memory_format", None)), op.inputs[:1], op.outputs[:1]
+            )
+            node = Node(again, node.inputs[:1], node.outputs[:1])
+        elif kind_of(op) not in ("pointwise", "copy") or len(op.outputs) > 1:
+            continue
+        if all(last_write.get(storage, -1) <= index for storage in node.inputs + node.outputs):
+            recipes[node.outputs[0]] = node
+    return recipes

@@ -1,0 +1,1 @@
+"""Training on several devices: a plan, its time and memory, and the search for the best one."""

@@ -1,0 +1,195 @@
+"""A plan's step on the scheduler. The devices of a stage do alike, so one stands for them all."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lcm.analytic import timeline
+from lcm.analytic.collectives import Group, Network, cost_of
+from lcm.cost import Estimate, Source
+from lcm.devices import DeviceSpec
+from lcm.graph.passes.bucketing import assign
+from lcm.planning.parallel.layers import BACKWARD, FORWARD, OPTIMIZER, Gradient, Layers
+from lcm.planning.parallel.plan import Plan
+
+_COPY_EFFICIENCY = 0.8
+"""The share of the datasheet's bandwidth that a large copy reaches."""
+_COMPUTE, _LINK = ["compute"], ["link"]
+
+
+class StageTimes(NamedTuple):
+    """Each is a vector of scenarios."""
+
+    forward: np.ndarray
+    backward: np.ndarray
+    update: np.ndarray
+    """From the end of the last backward pass to the end of the optimizer's step."""
+
+
+class PlanClock:
+    """Times one plan, and notes what its communication rests on."""
+
+    def __init__(
+        self, layers: Layers, stages: Sequence[range], plan: Plan, device: DeviceSpec, network: Network
+    ) -> None:
+        self._layers, self._stages, self._plan = layers, stages, plan
+        self._device, self._network = device, network
+        self.reasons: dict[str, None] = {}
+        self.sources: set[Source] = set()
+        step_ms = layers.cost.time_ms or Estimate.exact(0, "analytic")
+        self._scale = timeline.computing(step_ms / (step_ms.value or 1))
+
+        # If any tensor group straddles two machines, the one with the first machine's last device does.
+        first = min(network.devices_per_machine - 1, plan.devices - 1) // plan.tensor * plan.tensor
+        self._durations = layers.elapsed_ms[:, None] * self._scale
+        for index, size_bytes in layers.all_reduce_bytes.items():
+            self._durations[index] += self._link("all_reduce", size_bytes, range(first, first + plan.tensor))
+        self._by_layer = np.zeros((3, len(layers.names), len(self._scale)))
+        np.add.at(self._by_layer, (layers.passes, layers.layer), self._durations)
+        self._gradients = [[g for g in layers.gradients if g.layer in stage] for stage in stages]
+
+    def buckets(self, stage: int, bucket_mib: float | None) -> list[list[Gradient]]:
+        if self._plan.data == 1 or self._plan.fsdp:
+            return []
+        gradients = self._gradients[stage]
+        assigned = assign(((gradient.dtype, gradient.size_bytes) for gradient in gradients), bucket_mib)
+        return [[gradients[index] for index in bucket] for bucket in assigned]
+
+    def step(self, bucket_mib: float | None) -> np.ndarray:
+        """The scenarios of the whole step."""
+        times = [self._stage(stage, bucket_mib) for stage in range(len(self._stages))]
+        count, depth = self._plan.microbatches, self._plan.pipeline
+        if count <= 3 * depth:
+            return self._pipeline(times, count)
+        # A full pipeline repeats itself, so two short runs give the time of each further microbatch.
+        short, long = self._pipeline(times, 2 * depth), self._pipeline(times, 3 * depth)
+        slowest = np.max([stage.forward + stage.backward for stage in times], axis=0)
+        return long + (count - 3 * depth) * np.maximum((long - short) / depth, slowest)
+
+    def _stage(self, stage: int, bucket_mib: float | None) -> StageTimes:
+        layers, plan = self._layers, self._plan
+        gradient_bytes = sum(gradient.size_bytes for gradient in self._gradients[stage])
+        share = gradient_bytes / max(sum(gradient.size_bytes for gradient in layers.gradients), 1)
+        updating = layers.passes == OPTIMIZER
+        update_ms = layers.elapsed_ms[updating].sum()
+        if plan.fsdp and plan.data > 1:
+            forward, backward = self._sharded_pass(stage, FORWARD), self._sharded_pass(stage, BACKWARD)
+            update_ms = max(update_ms / plan.data, min(layers.host_ms[updating].sum(), update_ms))
+            tail, gradient_bytes = timeline.INSTANT, gradient_bytes // plan.data
+        else:
+            forward, backward = self._by_layer[[FORWARD, BACKWARD]][:, self._stages[stage]].sum(axis=1)
+            tail = self._all_reduce_tail(stage, bucket_mib)
+        # Every microbatch but the first adds its gradients to the others'.
+        backward = backward + self._copy(3 * gradient_bytes * (1 - 1 / plan.microbatches))
+        return StageTimes(forward, backward, tail + share * update_ms * self._scale)
+
+    def _all_reduce_tail(self, stage: int, bucket_mib: float | None) -> np.ndarray:
+        """What DDP adds to the last backward pass. It copies each gradient into its bucket and back."""
+        layers, buckets, own = self._layers, self.buckets(stage, bucket_mib), self._stages[stage]
+        if not buckets:
+            return timeline.INSTANT
+        nodes = np.flatnonzero(
+            (layers.passes == BACKWARD) & (layers.layer >= own.start) & (layers.layer < own.stop)
+        )
+        clock = np.cumsum(self._durations[nodes], axis=0)
+        schedule, copied, reduced = timeline.Schedule(), timeline.INSTANT, []
+        for bucket in buckets:
+            size_bytes = sum(gradient.size_bytes for gradient in bucket)
+            copy = self._copy(2 * size_bytes)
+            copied = copied + copy
+            ready = clock[np.searchsorted(nodes, bucket[-1].ready_at)] + copied
+            all_reduce = self._link("all_reduce", size_bytes, self._replicas(stage))
+            reduced.append((copy, schedule.run(all_reduce, _LINK, [ready])))
+        schedule.run(clock[-1] + copied, _COMPUTE)
+        for copy, end in reduced:
+            schedule.run(copy, _COMPUTE, [end])
+        buffer_bytes = layers.size_bytes(set().union(*layers.parameters[own.start : own.stop]), "buffer")
+        # DDP broadcasts the buffers, which takes about what gathering them would, and that was measured.
+        broadcast = self._link("all_gather", buffer_bytes, self._replicas(stage)) if buffer_bytes else 0
+        return schedule.end - clock[-1] + broadcast
+
+    def _sharded_pass(self, stage: int, direction: int) -> np.ndarray:
+        """FSDP gathers the next layer while one runs, and scatters each layer's gradients behind it."""
+        layers, replicas = self._layers, self._replicas(stage)
+        order = self._stages[stage][:: 1 if direction == FORWARD else -1]
+        sizes = [layers.size_bytes(layers.parameters[layer], "parameter") for layer in order]
+        schedule = timeline.Schedule()
+        gathered = schedule.run(self._link("all_gather", sizes[0], replicas), _LINK)
+        for place, layer in enumerate(order):
+            started = schedule.run(self._copy(2 * sizes[place]), _COMPUTE, [gathered])
+            if place + 1 < len(order):
+                gathered = schedule.run(
+                    self._link("all_gather", sizes[place + 1], replicas), _LINK, [started]
+                )
+            schedule.run(self._by_layer[direction, layer], _COMPUTE)
+            size_bytes = sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer)
+            if direction == BACKWARD and size_bytes:
+                packed = schedule.run(self._copy(2 * size_bytes), _COMPUTE)
+                schedule.run(self._link("reduce_scatter", size_bytes, replicas), _LINK, [packed])
+        return schedule.end
+
+    def _pipeline(self, times: Sequence[StageTimes], microbatches: int) -> np.ndarray:
+        depth, width = len(times), self._plan.data * self._plan.tensor
+        sends = [
+            self._link(
+                "send",
+                float(self._layers.boundary_bytes[own[-1]]),
+                ((s + 1) * width - 1, (s + 2) * width - 1),
+            )
+            for s, own in enumerate(self._stages[:-1])
+        ]
+        schedule = timeline.Schedule()
+        arrived: dict[tuple[int, int, int], np.ndarray] = {}
+        for stage, direction, microbatch in one_forward_one_backward(depth, microbatches):
+            duration = times[stage].forward if direction == FORWARD else times[stage].backward
+            end = schedule.run(
+                duration, [stage], [arrived.pop((stage, direction, microbatch), timeline.INSTANT)]
+            )
+            receiver = stage + 1 if direction == FORWARD else stage - 1
+            if 0 <= receiver < depth:
+                send = sends[min(stage, receiver)]
+                arrived[receiver, direction, microbatch] = schedule.run(send, [(stage, receiver)], [end])
+        for stage in range(depth):
+            schedule.run(times[stage].update, [stage])
+        if tied_bytes := self._tied_bytes():
+            ends = (0, depth - 1)
+            schedule.run(self._link("all_reduce", tied_bytes, (0, (depth - 1) * width)), ends)
+        return schedule.end
+
+    def _tied_bytes(self) -> int:
+        """The first and the last stage each keep a copy of a tied weight, and add up its gradients."""
+        if len(self._stages) == 1:
+            return 0
+        first, last = (
+            set().union(*self._layers.parameters[s.start : s.stop])
+            for s in (self._stages[0], self._stages[-1])
+        )
+        return self._layers.size_bytes(first & last, "parameter")
+
+    def _replicas(self, stage: int) -> range:
+        width = self._plan.data * self._plan.tensor
+        return range(stage * width, (stage + 1) * width, self._plan.tensor)
+
+    def _link(self, kind: str, size_bytes: float, group: Group) -> np.ndarray:
+        time_ms, reasons = cost_of(kind, size_bytes, group, self._device, self._network)
+        self.reasons.update(dict.fromkeys(reasons))
+        self.sources.add(time_ms.source)
+        return timeline.communicating(time_ms)
+
+    def _copy(self, moved_bytes: float) -> np.ndarray:
+        return moved_bytes / (_COPY_EFFICIENCY * self._device.memory_bandwidth_gb_s * 1e6) * self._scale
+
+
+def one_forward_one_backward(depth: int, microbatches: int) -> Iterator[tuple[int, int, int]]:
+    """(stage, direction, microbatch) in 1F1B order, each after those that it needs.
+
+    With equal times, stage s starts forward pass i in slot s + 2i, or s + i while it warms up, and
+    backward pass i in slot 2 * depth - 1 - s + 2i.
+    """
+    slots = []
+    for stage in range(depth):
+        for index in range(microbatches):
+            slots.append((stage + (index if index < depth - stage else 2 * index), stage, FORWARD, index))
+            slots.append((2 * depth - 1 - stage + 2 * index, stage, BACKWARD, index))
+    return (slot[1:] for slot in sorted(slots))

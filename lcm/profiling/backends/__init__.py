@@ -1,0 +1,1 @@
+"""The devices that lcm can measure on, one file each."""

@@ -1,0 +1,1 @@
+"""Running a graph from its description alone, on synthetic data."""

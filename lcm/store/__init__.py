@@ -1,0 +1,1 @@
+"""Measurements that are kept: their records, the SQLite store and its Parquet exports."""

@@ -1,0 +1,53 @@
+"""Programs by name, as the command line takes them."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lcm.errors import LcmError, first_line, unknown
+from lcm.graph import Graph
+from lcm.workloads.programs.program import Build, Program
+
+__all__ = ["Build", "Program", "load_program"]
+
+_LIBRARIES = ("timm", "torchvision", "hf")
+_FORMS = "A program is timm:NAME, torchvision:NAME, hf:NAME_OR_CONFIG, file.py:function or a saved graph."
+
+
+def load_program(spec: str, **options: Any) -> Program | Graph:
+    """The program that `spec` names, without weights. `options` are the fields of `Build`."""
+    source, _, name = spec.partition(":")
+    file, _, function = spec.rpartition(":")
+    load: Callable[[Build], Program]
+    if source.lower() in _LIBRARIES and name:
+        from lcm.workloads.programs import hugging_face, vision
+
+        loaders = {"timm": vision.load_timm, "torchvision": vision.load_torchvision, "hf": hugging_face.load}
+        load = partial(loaders[source.lower()], name.strip())
+    elif file.lower().endswith(".py") and function:
+        from lcm.workloads.programs import script
+
+        load = partial(script.load, file, function)
+    else:
+        return _load_graph(spec)
+    try:
+        return load(Build(**options))._replace(name=spec)
+    except LcmError:
+        raise
+    except Exception as error:
+        raise LcmError(f"{spec} could not be built: {type(error).__name__}: {first_line(error)}") from error
+
+
+def _load_graph(spec: str) -> Graph:
+    path = Path(spec)
+    if spec.lower().rstrip(":").endswith(".py"):
+        raise LcmError(
+            f"Name the function in {path.name} that returns (model, args), as in {path.name}:build."
+        )
+    if not os.path.exists(spec):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        if ":" in spec and not path.drive:
+            raise unknown("kind of program", spec.partition(":")[0], _LIBRARIES, _FORMS)
+        raise LcmError(f"There is no file {spec}. {_FORMS}")
+    return Graph.load(path)

@@ -1,0 +1,133 @@
+"""Inputs for a transformers model: text, images or sound, with labels or a KV cache."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from lcm.errors import LcmError
+from lcm.graph import Target
+from lcm.tracing.options import read_options
+from lcm.tracing.tracer import trace
+from lcm.workloads.programs.program import Build
+
+_DEFAULT_TOKENS = 512
+_DEFAULT_SAMPLES = 160_000
+"""Ten seconds of speech."""
+_SAMPLES_A_LETTER = 1600
+_MAX_TOKENS = 2**27
+_TOKEN_LABELS = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration")
+
+
+def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
+    """Ids are real, so that the code that looks at them runs as it would; all else is on meta."""
+    config, batch = model.config, build.batch or 1
+    accepted = inspect.signature(model.forward).parameters
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    inputs: dict[str, Any] = {}
+    if main == "input_ids":
+        decodes = build.context and not config.is_encoder_decoder
+        if decodes:
+            build.refuse("seq", because="a decode step takes one token, after the --context")
+        inputs[main] = _ids(config, batch, build.context if decodes else build.seq)
+    elif main == "input_values" and hasattr(config, "num_mel_bins"):
+        inputs[main] = torch.empty(batch, config.max_length, config.num_mel_bins, dtype=dtype, device="meta")
+    elif main == "input_values":
+        inputs[main] = torch.empty(batch, build.seq or _DEFAULT_SAMPLES, dtype=dtype, device="meta")
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        frames = 2 * config.max_source_positions
+        inputs[main] = torch.empty(batch, config.num_mel_bins, frames, dtype=dtype, device="meta")
+    elif main != "pixel_values":
+        raise LcmError(
+            f"lcm cannot make {main} for {type(model).__name__}. Give it inputs in a file.py:function."
+        )
+    # A model that compares text with images needs both; a language model with eyes is given text alone.
+    if main == "pixel_values" or "return_loss" in accepted:
+        inputs["pixel_values"] = _images(config, batch, dtype, build.image_size)
+    else:
+        build.refuse("image_size", because=f"{type(model).__name__} is given no images")
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = _ids(config, batch, build.context or build.seq)
+    elif main == "pixel_values":
+        build.refuse("seq", because="an image model takes --image-size")
+
+    if build.train and "labels" in accepted and (labels := _labels(type(model).__name__, inputs)) is not None:
+        inputs["labels"] = labels
+    return _decode_step(model, inputs) if build.context else inputs
+
+
+def _ids(config: Any, batch: int, length: int | None) -> torch.Tensor:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None) or 0
+    rotary = getattr(text, "rope_parameters", None) or getattr(text, "rotary_dim", None)
+    if length and 0 < limit < length and not rotary:
+        raise LcmError(f"{config.model_type} has positions for {limit} tokens, not {length}. Choose fewer.")
+    # Two positions are spare in some configs, such as RoBERTa's.
+    length = length or (limit // 8 * 8 if 8 <= limit < _DEFAULT_TOKENS else _DEFAULT_TOKENS)
+    if batch * length > _MAX_TOKENS:
+        return torch.empty(batch, length, dtype=torch.int64, device="meta")
+    # The lowest ids are often padding and other special tokens.
+    words = getattr(text, "vocab_size", None) or 8
+    first = min(4, words - 1)
+    return (torch.arange(batch * length) * 7919 % max(words // 2 - first, 1) + first).view(batch, length)
+
+
+def _images(config: Any, batch: int, dtype: torch.dtype, side: int | None) -> torch.Tensor:
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    size = side or getattr(vision, "image_size", None) or 224
+    height, width = (size, size) if isinstance(size, int) else size
+    frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
+    return torch.empty(
+        batch, *frames, getattr(vision, "num_channels", 3), height, width, dtype=dtype, device="meta"
+    )
+
+
+def _labels(architecture: str, inputs: dict[str, Any]) -> torch.Tensor | None:
+    ids, first = inputs.get("decoder_input_ids", inputs.get("input_ids")), next(iter(inputs.values()))
+    if architecture.endswith("TokenClassification") and ids is not None:
+        return torch.zeros_like(ids)
+    if architecture.endswith(_TOKEN_LABELS):
+        return ids
+    if architecture.endswith("Classification"):
+        return torch.zeros(len(first), dtype=torch.int64)
+    if architecture.endswith("CTC"):
+        return torch.ones(len(first), max(first.shape[-1] // _SAMPLES_A_LETTER, 1), dtype=torch.int64)
+    return None
+
+
+def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
+    """Trace the prompt to learn what the model caches: layouts differ, and a sliding window keeps less."""
+    outputs = []
+    options = read_options(False, None, None, None, False)
+    trace(
+        lambda **inputs: outputs.append(model(**inputs, use_cache=True)), (), prompt, Target("cpu"), options
+    )
+    output = outputs[0]
+    # The output and the parameter have had these names, not always the same one.
+    names = ("cache", "past_key_values", "cache_params")
+    cache = next((output[key] for key in names if key in output), None)
+    name = next((key for key in names if key in inspect.signature(model.forward).parameters), None)
+    if cache is None or name is None:
+        raise LcmError(f"Leave out --context: {type(model).__name__} keeps no KV cache.")
+    ids = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
+    step = {ids: prompt[ids][:, -1:].clone(), name: _on_meta(cache, set()), "use_cache": True}
+    if ids == "decoder_input_ids":
+        step["encoder_outputs"] = (_on_meta(output["encoder_last_hidden_state"], set()),)
+    return step
+
+
+def _on_meta(value: Any, seen: set[int]) -> Any:
+    """Changes containers and objects in place."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    if type(value) is tuple:
+        return tuple(_on_meta(item, seen) for item in value)
+    if id(value) not in seen and not callable(value):
+        seen.add(id(value))
+        if isinstance(value, list):
+            value[:] = [_on_meta(item, seen) for item in value]
+        elif isinstance(value, dict):
+            value.update({key: _on_meta(item, seen) for key, item in value.items()})
+        elif hasattr(value, "__dict__"):
+            _on_meta(vars(value), seen)
+    return value

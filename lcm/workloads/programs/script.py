@@ -1,0 +1,58 @@
+"""A user's own program: a function in a Python file."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from lcm.errors import LcmError, unknown
+from lcm.tracing.options import read_arguments
+from lcm.workloads.programs.adapting import adapted, any_loss
+from lcm.workloads.programs.program import Build, Program
+
+_SIZES = ("batch", "seq", "context", "image_size")
+
+
+def load(file: str, name: str, build: Build) -> Program:
+    """The function is given those of the sizes that it has parameters for."""
+    module = _imported(Path(file))
+    if not callable(function := getattr(module, name, None)):
+        own = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise unknown(f"function in {file}", name, own)
+    accepted = inspect.signature(function).parameters
+    build.refuse(
+        *(size for size in _SIZES if size not in accepted), because=f"{name}() has no such parameter"
+    )
+    result = function(**{size: getattr(build, size) for size in _SIZES if getattr(build, size)})
+    fitting = isinstance(result, tuple | list) and len(result) in (2, 3)
+    if not fitting or (len(result) == 3 and not isinstance(result[2], Mapping | None)):
+        raise LcmError(
+            f"{file}:{name} must return (model, args) or (model, args, kwargs), not {result!r:.40}."
+        )
+    model, args, kwargs = (*result, None)[:3]
+    return adapted(Program(model, *read_arguments(args, kwargs), any_loss), build)
+
+
+def _imported(path: Path) -> ModuleType:
+    """As ``python file.py`` would see its neighbours, but without running its ``__main__`` block."""
+    if not path.is_file():
+        raise LcmError(f"There is no file {path}.")
+    name = f"_lcm_program_{path.stem}"
+    spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # It stays on the path: the program may import more when it is called.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        spec.loader.exec_module(module)
+    except SystemExit as error:
+        raise LcmError(
+            f'{path} exits when imported. Put its work under if __name__ == "__main__".'
+        ) from error
+    return module

@@ -1,0 +1,62 @@
+"""A sampler draws one small call. Tracing it gives the ops that the device would really run, backward too."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lcm.devices import DeviceSpec
+from lcm.graph import Op
+from lcm.graph.kinds import Kind, kind_of
+from lcm.tracing import capture
+from lcm.workloads.samplers.draw import Draw
+
+
+class OpModule(nn.Module):
+    """`function` on `tensors`. In training, the floating-point ones get gradients."""
+
+    def __init__(self, function: Callable[..., Any], *tensors: Tensor, differentiable: bool = True) -> None:
+        super().__init__()
+        self.function = function
+        self.tensors = nn.ParameterList(nn.Parameter(each, each.is_floating_point()) for each in tensors)
+        self.differentiable = differentiable
+
+    def forward(self) -> Any:
+        return self.function(*self.tensors)
+
+
+@dataclass(frozen=True)
+class OpSampler:
+    name: str
+    kind: Kind
+    """The ops of this kind are kept. The rest of what the call runs is left to the other samplers."""
+    weight: int
+    """Its share of a campaign."""
+    call: Callable[[Draw], OpModule]
+
+    def ops(self, draw: Draw, device: DeviceSpec) -> list[Op]:
+        call = self.call(draw)
+        train = call.differentiable and draw.chance(0.5)
+        graph = capture(call.train(train), device=device, train=train, loss=_dense_loss if train else None)
+        ops = (node.op for node in graph.nodes if node.phase != "loss" and "mse_loss" not in node.name)
+        return [op for op in dict.fromkeys(ops) if kind_of(op) == self.kind]
+
+
+SAMPLERS: list[OpSampler] = []
+
+
+def sampler(kind: Kind, weight: int) -> Callable[[Callable[[Draw], OpModule]], Callable[[Draw], OpModule]]:
+    def register(call: Callable[[Draw], OpModule]) -> Callable[[Draw], OpModule]:
+        SAMPLERS.append(OpSampler(call.__name__, kind, weight, call))
+        return call
+
+    return register
+
+
+def _dense_loss(output: Tensor | Sequence[Tensor]) -> Tensor:
+    """A plain sum's gradient is one number, broadcast, which no layer inside a model ever gets."""
+    first = output if isinstance(output, torch.Tensor) else output[0]
+    return functional.mse_loss(first, first.detach())
