@@ -1,10 +1,7 @@
 """A step's memory, replayed from the lifetimes of its storages."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +10,24 @@ from lcm.analytic.workspace.cuda import cublas_workspaces
 from lcm.analytic.workspace.kernels import resident_threads
 from lcm.cost import MemoryProfile
 from lcm.devices import DeviceSpec
-from lcm.graph import Graph, StorageKind
+from lcm.graph import Graph
+from lcm.graph.tables import PHASES, STORAGE_KINDS
 
 WORKSPACE = "workspace"
-KINDS = (*get_args(StorageKind), WORKSPACE)
+KINDS = (*STORAGE_KINDS, WORKSPACE)
 
-Allocation = tuple[int, str, int | None, int | None, str, bool, object]
-"""The fields of a `Storage`, whose kind may be WORKSPACE too."""
+
+class _Allocations(NamedTuple):
+    """Columns. Moment 0 is before the step, node i runs at moment i + 1, and the step's end comes last."""
+
+    size_bytes: np.ndarray
+    kind: np.ndarray
+    made_at: np.ndarray
+    """The moment at which the first step makes it."""
+    start: np.ndarray
+    """The moment from which later steps hold it."""
+    end: np.ndarray
+    """The last moment at which they do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,17 +39,13 @@ class MemoryReplay:
     reserved_bytes: int
     """What ``max_memory_reserved()`` would say on a device with room to spare. On a CPU, the peak."""
     _op_count: int = field(repr=False)
-    _allocations: Sequence[Allocation] = field(repr=False)
-    _granted_bytes: Sequence[int] = field(repr=False)
+    _granted: _Allocations = field(repr=False)
 
     def profile(self) -> MemoryProfile:
         """Where the memory goes, op by op."""
-        # Column 0 is the moment before the first op, and the last column the moment after the last.
-        changes = {kind: [0] * (self._op_count + 2) for kind in KINDS}
-        for size, (_, kind, first, last, *_) in zip(self._granted_bytes, self._allocations, strict=True):
-            changes[kind][0 if first is None else first + 1] += size
-            changes[kind][-1 if last is None else last + 2] -= size
-        held = np.cumsum(list(changes.values()), axis=1)[:, :-1]
+        sizes, kinds, _, start, end = self._granted
+        by_kind = [_held(self._op_count, sizes * (kinds == kind), start, end) for kind in range(len(KINDS))]
+        held = np.array(by_kind)[:, :-1]
         peak = int(held.sum(axis=0).argmax())
         return MemoryProfile(
             peak_op=peak - 1 if peak else None,
@@ -55,10 +59,21 @@ def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None 
 
     What a step leaves behind (its outputs and gradients) is dropped before the next one begins.
     """
-    allocations = _allocations(graph, workspace_bytes)
+    allocations, reserved = _allocations(graph, device, workspace_bytes), 0
     if device.kind == "cuda":
-        return _replay_cached(graph, allocations, device)
-    return _replay_plain(len(graph), allocations)
+        sizes, pools, first_step, next_step = _schedule(graph, allocations)
+        starts, granted = sizes.copy(), sizes.copy()
+        # A small block is always cut to size, so only the large ones depend on what the first step cached.
+        large = allocations.size_bytes[np.maximum(next_step, ~next_step)] > SMALL_BYTES
+        for event in (*first_step.tolist(), *next_step[large].tolist()):
+            if event < 0:
+                pools[~event].release(starts[~event], granted[~event])
+            else:
+                starts[event], granted[event] = pools[event].allocate(sizes[event])
+        allocations = allocations._replace(size_bytes=np.array(granted, np.int64))
+        reserved = sum(pool.reserved_bytes for pool in set(pools))
+    peak = int(_held(len(graph), allocations.size_bytes, allocations.start, allocations.end).max())
+    return MemoryReplay(peak, reserved or peak, len(graph), allocations)
 
 
 def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> int:
@@ -66,11 +81,11 @@ def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | 
 
     It lies between the two peaks, because an allocator that is short gives idle segments back and retries.
     """
-    roomy = replay(graph, device, workspace_bytes)
+    roomy, allocations = replay(graph, device, workspace_bytes), _allocations(graph, device, workspace_bytes)
     failing, working = roomy.peak_bytes, roomy.reserved_bytes
     while working - failing > max(working // 200, BLOCK_BYTES):
         cap = (failing + working) // 2
-        if _runs_within(_schedule(graph, _allocations(graph, workspace_bytes), device), cap):
+        if _runs_within(_schedule(graph, allocations), cap):
             working = cap
         else:
             failing = cap
@@ -86,130 +101,86 @@ def context_bytes(device: DeviceSpec) -> int:
     return resident_threads(device) * 2048 + 232 * MIB
 
 
-def live_bytes(op_count: int, allocations: Iterable[Allocation]) -> list[int]:
-    """What is held before the first op, while each op runs, and after the last, by lifetimes alone."""
-    changes = [0] * (op_count + 2)
-    for size, _, first, last, _, _, _ in allocations:
-        changes[0 if first is None else first + 1] += size
-        changes[-1 if last is None else last + 2] -= size
-    return list(accumulate(changes))
+def live_bytes(graph: Graph) -> np.ndarray:
+    """What the graph's tensors hold on the device while each op runs, by their lifetimes alone."""
+    storages = graph.storages
+    return _held(len(graph), storages.size_bytes * ~storages.host, *_lifetimes(graph))[1:-1]
 
 
-def _allocations(graph: Graph, workspace_bytes: np.ndarray | None) -> list[Allocation]:
-    allocations: list[Allocation] = list(graph.storages)
+def _held(op_count: int, sizes: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The bytes that are held at each moment."""
+    changes = np.zeros(op_count + 3, np.int64)
+    np.add.at(changes, start, sizes)
+    np.subtract.at(changes, end + 1, sizes)
+    return changes.cumsum()[:-1]
+
+
+def _lifetimes(graph: Graph) -> tuple[np.ndarray, np.ndarray]:
+    freed_after = graph.storages.freed_after
+    return graph.storages.allocated_at + 1, np.where(freed_after < 0, len(graph), freed_after) + 1
+
+
+def _allocations(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None) -> _Allocations:
+    """The storages, then the ops' workspaces, and then those that cuBLAS keeps for good."""
+    storages, (start, end), last = graph.storages, _lifetimes(graph), len(graph) + 1
+    on_gpu, kind = device.kind == "cuda", KINDS.index(WORKSPACE)
+    made_at = start.copy()
+    if graph.step.train and (updates := graph.nodes.phase == PHASES["optimizer"]).any():
+        is_state = (storages.kind == STORAGE_KINDS["optimizer_state"]) & (start == 0) & (end == last)
+        made_at[is_state] = updates.argmax() + 1  # The optimizer's first step makes its state.
+    sizes = storages.size_bytes * ~(storages.host & on_gpu)
+    parts = [np.array([sizes, storages.kind, made_at, start, end])]
     if workspace_bytes is not None:
-        users = np.flatnonzero(workspace_bytes >= 1)
-        allocations += [
-            (int(size), WORKSPACE, node, node, "", False, None)
-            for node, size in zip(users.tolist(), workspace_bytes[users].tolist(), strict=True)
-        ]
-    return allocations
-
-
-def _replay_plain(op_count: int, allocations: list[Allocation]) -> MemoryReplay:
-    peak = max(live_bytes(op_count, allocations))
-    return MemoryReplay(peak, peak, op_count, allocations, [allocation[0] for allocation in allocations])
-
-
-def _replay_cached(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -> MemoryReplay:
-    """Run the first step, which fills the cache, and then the step that counts."""
-    sizes, pools, set_up, step, frees = _schedule(graph, allocations, device)
-    numbers = frees - 1
-    starts, granted = sizes.copy(), sizes.copy()
-    for event in sorted(set_up + step):
-        number = event & numbers
-        if event & frees:
-            pools[number].release(starts[number], granted[number])
-        else:
-            starts[number], granted[number] = pools[number].allocate(sizes[number])
-
-    # A small block is always cut to size, so only the large ones depend on what the first step cached.
-    held = peak = sum(granted[event & numbers] for event in set_up)
-    for event in step:
-        number = event & numbers
-        large = sizes[number] > SMALL_BYTES
-        if event & frees:
-            if large:
-                pools[number].release(starts[number], granted[number])
-            held -= granted[number]
-        else:
-            if large:
-                starts[number], granted[number] = pools[number].allocate(sizes[number])
-            held += granted[number]
-            if held > peak:
-                peak = held
-    reserved = sum(pool.reserved_bytes for pool in set(pools.values()))
-    return MemoryReplay(peak, reserved, len(graph), allocations, granted)
+        users = (workspace_bytes >= 1).nonzero()[0]
+        parts.append(np.array([workspace_bytes[users], 0 * users + kind, *[users + 1] * 3], np.int64))
+    if on_gpu and (kept := cublas_workspaces(graph, device)):
+        parts.append(np.array([(size, kind, node + 1, 0, last) for node, size in kept]).T)
+    return _Allocations(*np.concatenate(parts, 1))
 
 
 class _Schedule(NamedTuple):
-    """The allocator's calls. Each is one integer, so that they sort fast: a moment, `frees`, and a number."""
+    """The allocator's calls. An event is an allocation's number, or its complement for the release."""
 
     sizes: list[int]
-    """The rounded request of each allocation, by its number."""
-    pools: dict[int, BlockPool]
-    set_up: list[int]
-    """Made once, before or during the first step, and kept for good."""
-    step: list[int]
-    frees: int
-    """The bit that marks a release."""
+    """The rounded request of each allocation."""
+    pools: list[BlockPool]
+    first_step: np.ndarray
+    """With what is made once, before or during it, and kept for good."""
+    next_step: np.ndarray
 
 
-def _schedule(graph: Graph, allocations: list[Allocation], device: DeviceSpec) -> _Schedule:
-    """It appends cuBLAS's workspaces to `allocations`."""
-    nodes = graph.nodes
-    first_update = _first_update(graph)
-    first_matmul: dict[int, int] = {}
-    for node, size in cublas_workspaces(graph, device):
-        first_matmul[len(allocations)] = node
-        allocations.append((size, WORKSPACE, None, None, "", False, None))
-
-    frees = 1 << len(allocations).bit_length()
-    moment = 2 * frees  # Moment 0 is before the step, and node i runs at moment i + 1.
-    sizes, pools, set_up, step = [0] * len(allocations), {}, [], []
-    streams: defaultdict[int, tuple[BlockPool, BlockPool]] = defaultdict(
-        lambda: (BlockPool(small=False), BlockPool(small=True))
-    )
-    for number, (size, kind, first, last, _, host, _) in enumerate(allocations):
-        if host or not size:
-            continue
-        sizes[number] = (size + BLOCK_BYTES - 1) & -BLOCK_BYTES
-        pools[number] = streams[0 if first is None else nodes[first].stream][size <= SMALL_BYTES]
-        if first is None and last is None:
-            made = first_update if kind == "optimizer_state" else first_matmul.get(number, -1)
-            set_up.append((made + 1) * moment + number)
-        else:
-            step.append((0 if first is None else first + 1) * moment + number)
-            step.append((len(nodes) + 1 if last is None else last + 1) * moment + frees + number)
-    return _Schedule(sizes, pools, set_up, sorted(step), frees)
+def _schedule(graph: Graph, allocations: _Allocations) -> _Schedule:
+    sizes, _, made_at, start, end = allocations
+    sizes = (sizes + BLOCK_BYTES - 1) & -BLOCK_BYTES
+    # Each stream has a pool for large blocks and one for small ones.
+    keys = (2 * np.append(0, graph.nodes.stream)[start] + (sizes <= SMALL_BYTES)).tolist()
+    pools = {key: BlockPool(small=key % 2 == 1) for key in set(keys)}
+    is_kept = (start == 0) & (end > len(graph))
+    made, freed = sizes.nonzero()[0], (sizes * ~is_kept).nonzero()[0]
+    order = np.concatenate([2 * made_at[made], 2 * end[freed] + 1]).argsort(kind="stable")
+    events = np.concatenate([made, ~freed])[order]
+    recurring = events[~is_kept[np.maximum(events, ~events)]]
+    return _Schedule(sizes.tolist(), [pools[key] for key in keys], events, recurring)
 
 
 def _runs_within(schedule: _Schedule, cap_bytes: int) -> bool:
     """Whether the first step and the next find room."""
-    sizes, pools, set_up, step, frees = schedule
-    every = set(pools.values())
+    sizes, pools, first_step, next_step = schedule
+    every = set(pools)
     blocks: dict[int, tuple[int, int]] = {}
 
     def is_short(size: int) -> bool:
         return sum(pool.reserved_bytes for pool in every) + segment_bytes(size) > cap_bytes
 
-    for event in (*sorted(set_up + step), *step):
-        number = event & (frees - 1)
-        pool, size = pools[number], sizes[number]
-        if event & frees:
-            pool.release(*blocks[number])
+    for event in (*first_step.tolist(), *next_step.tolist()):
+        if event < 0:
+            pools[~event].release(*blocks[~event])
             continue
+        pool, size = pools[event], sizes[event]
         if not pool.has_room(size) and is_short(size):
             for other in every:
                 other.empty_cache()
             if is_short(size):
                 return False
-        blocks[number] = pool.allocate(size)
+        blocks[event] = pool.allocate(size)
     return True
-
-
-def _first_update(graph: Graph) -> int:
-    """The node at which the optimizer's first step makes its state, or -1 for before the step."""
-    if not graph.step.train:
-        return -1
-    return next((index for index, node in enumerate(graph.nodes) if node.phase == "optimizer"), -1)

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from lcm.cost.estimate import Estimate
 from lcm.cost.groups import GroupCost, Key, group_by
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 Bound = Literal["compute", "memory", "host"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,21 +81,43 @@ class MemoryProfile:
     """What is allocated while each op runs."""
 
 
+class _Deferred(Generic[T]):
+    """A field that takes a value, or a function that is called for it when it is first read."""
+
+    def __init__(self, default: T) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, cost: object, owner: type) -> T:
+        value = self._default if cost is None else vars(cost)[self._name]
+        if callable(value):
+            value = vars(cost)[self._name] = value()
+        return value
+
+    def __set__(self, cost: object, value: T | Callable[[], T]) -> None:
+        vars(cost)[self._name] = value
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Cost:
-    """What one synchronised step costs after warm-up. What is not known is None."""
+    """What one synchronised step costs after warm-up. What is not known is None.
+
+    A search reads little but `time_ms`, so the rest is worked out when it is first read.
+    """
 
     device: DeviceSpec | None
     time_ms: Estimate | None
-    peak_memory_bytes: Estimate | None = None
-    reserved_memory_bytes: Estimate | None = None
-    headroom_bytes: Estimate | None = None
+    peak_memory_bytes: _Deferred[Estimate | None] = _Deferred(None)
+    reserved_memory_bytes: _Deferred[Estimate | None] = _Deferred(None)
+    headroom_bytes: _Deferred[Estimate | None] = _Deferred(None)
     """The memory left beside the reserved peak and the CUDA context. Below 0, it is what is missing."""
-    device_time_ms: Estimate | None = None
-    host_time_ms: Estimate | None = None
+    device_time_ms: _Deferred[Estimate | None] = _Deferred(None)
+    host_time_ms: _Deferred[Estimate | None] = _Deferred(None)
     uncertain: bool = False
-    reasons: tuple[str, ...] = ()
-    bound: Bound | None = None
+    reasons: _Deferred[tuple[str, ...]] = _Deferred(())
+    bound: _Deferred[Bound | None] = _Deferred(None)
     name: str = ""
     batch_size: int | None = None
     bundle_hash: str | None = None
@@ -102,7 +125,6 @@ class Cost:
     """The kernels and steps of the profiler trace that it was read from."""
     memory_limit_bytes: int | None = None
     """What the user gave in place of the device's memory."""
-    # Most callers want the totals alone, so the details are built on first use.
     _ops: Callable[[], Sequence[OpCost]] = field(default=tuple, repr=False)
     _memory: Callable[[], MemoryProfile] | None = field(default=None, repr=False)
 
@@ -183,7 +205,8 @@ class Cost:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy for another process takes the details along, since their makers cannot travel."""
-        return {**vars(self), "ops": self.ops, "memory": self.memory, "_ops": tuple, "_memory": None}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {**values, "ops": self.ops, "memory": self.memory, "_ops": tuple, "_memory": None}
 
 
 def _written(text: str, path: PathLike | None) -> str:

@@ -1,8 +1,9 @@
 """The op DAG as plain data. Nothing here imports torch."""
 
-from lcm.graph.graph import Graph, Node, Phase, Storage, StorageKind
+from lcm.graph.graph import Graph
 from lcm.graph.op import Input, Op, Symbol, TensorSpec
 from lcm.graph.step import Step, Target
+from lcm.graph.tables import Node, Phase, Storage, StorageKind
 
 __all__ = [
     "Graph",

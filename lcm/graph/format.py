@@ -6,9 +6,10 @@ from typing import Any, get_args
 
 from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, read_json, write_atomically
-from lcm.graph.graph import Graph, Node, Phase, Storage, StorageKind
+from lcm.graph.graph import Graph
 from lcm.graph.op import ITEM_BYTES, Input, Op, Symbol, TensorSpec, to_json
 from lcm.graph.step import Step, Target
+from lcm.graph.tables import Node, Phase, Storage, StorageKind
 
 FORMAT = "lcm-graph"
 VERSION = 1

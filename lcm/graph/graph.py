@@ -1,74 +1,42 @@
 """A graph: the ops of one step in the order that the host issues them, and the storages that they use."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, TypeVar
 
 from lcm.errors import LcmError
 from lcm.files import PathLike
 from lcm.graph.op import Op, TensorSpec, to_json
 from lcm.graph.step import Step, Target
+from lcm.graph.tables import Node, Nodes, Storage, Storages
 
-Phase = Literal["forward", "loss", "backward", "optimizer"]
-StorageKind = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer_state"]
-
-
-class Storage(NamedTuple):
-    """One allocation. Views, in-place results and tied weights share theirs."""
-
-    size_bytes: int
-    kind: StorageKind = "activation"
-    allocated_at: int | None = None
-    """The node that allocates it, or None if it is there when the step starts."""
-    freed_after: int | None = None
-    """The last node that runs while it is held, or None if it outlives the step."""
-    name: str = ""
-    host: bool = False
-    value_range: tuple[float, float] | None = None
-    """The least and greatest value of an integer or boolean input, so that stand-ins keep their meaning."""
+Row, Rows = TypeVar("Row"), TypeVar("Rows")
 
 
-class Node(NamedTuple):
-    """One call of an op. Its id is its index in `Graph.nodes`."""
+class _Table(Generic[Row, Rows]):
+    """A field that takes any rows, and holds them as a table."""
 
-    op: Op
-    inputs: tuple[int, ...] = ()
-    """The storage of each of the op's inputs."""
-    outputs: tuple[int, ...] = ()
-    module: str = ""
-    phase: Phase = "forward"
-    stream: int = 0
-    after: tuple[int, ...] = ()
-    """Control edges: nodes that must finish first although no data flows from them."""
-    sync: bool = False
-    """The host waits here until the device has caught up."""
-    devices: tuple[int, ...] = ()
-    """The devices that run it, in a graph that was built for several."""
-    python_calls: int | None = None
-    """The Python functions that the program called since the op before, if they were counted."""
+    def __init__(self, table: type[Rows]) -> None:
+        self._table: Any = table
 
-    @property
-    def name(self) -> str:
-        return self.op.name
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    @property
-    def written(self) -> tuple[int, ...]:
-        """The storages that it fills or changes."""
-        op = self.op
-        if not op.aliases and not op.mutates:
-            return self.outputs
-        new = (storage for storage in self.outputs if storage not in self.inputs)
-        return (*new, *(self.inputs[index] for index in op.mutates))
+    def __get__(self, graph: object, owner: type) -> Rows:
+        return self._table() if graph is None else vars(graph)[self._name]
+
+    def __set__(self, graph: object, rows: Iterable[Row]) -> None:
+        vars(graph)[self._name] = rows if type(rows) is self._table else self._table(rows)
 
 
 @dataclass(frozen=True, repr=False)
 class Graph:
     """One step of a program as ATen ops. `lcm.capture` makes one; it holds no weights and no data."""
 
-    nodes: tuple[Node, ...] = ()
-    storages: tuple[Storage, ...] = ()
+    nodes: _Table[Node, Nodes] = _Table(Nodes)
+    storages: _Table[Storage, Storages] = _Table(Storages)
     outputs: tuple[tuple[int, TensorSpec], ...] = ()
     """The program's results, each as a storage and a spec."""
     step: Step = field(default_factory=Step)

@@ -106,18 +106,22 @@ def base_name(name: str) -> str:
 
 def kind_of(op: Op) -> Kind:
     """ "view" covers every op that launches no kernel: views, bare allocations, host and empty ops."""
-    kind = _kind_of_name(op.name)
-    tensors = (*op.inputs, *op.outputs)
-    if tensors and all(spec.host for spec in tensors) and op.name.startswith("aten."):
+    kind, builtin = _kind_of_name(op.name), op.name.startswith("aten.")
+    if builtin and is_on_host(op):
         return "view"
-    if kind in ("sync", "kernel", "collective") or not (op.name.startswith("aten.") or kind == "fused"):
+    if kind in ("sync", "kernel", "collective") or not (builtin or kind == "fused"):
         return kind
-    written = (*op.new_outputs, *(op.inputs[index] for index in op.mutates))
-    if op.outputs and not any(spec.numel for spec in written):
+    if op.outputs and all(0 in spec.shape for spec in op.written):
         return "view"
     if kind == "reduction" and op.overload == "other":  # max(a, b) and min(a, b)
         return "pointwise"
     return kind
+
+
+def is_on_host(op: Op) -> bool:
+    """Whether it has tensors, and all of them are in host memory."""
+    tensors = op.inputs + op.outputs
+    return bool(tensors) and tensors[0].host and all(spec.host for spec in tensors)
 
 
 def is_free(op: Op) -> bool:

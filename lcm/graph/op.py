@@ -50,24 +50,25 @@ class TensorSpec(NamedTuple):
         return ITEM_BYTES[self.dtype]
 
     @property
-    @lru_cache(maxsize=2**12)  # noqa: B019 (a spec is small, and recurs as the next op's input)
     def span_bytes(self) -> int:
         """The smallest storage that holds the tensor, its offset included."""
-        if 0 in self.shape:
-            return 0
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (self.offset + reach + 1) * self.item_bytes
+        return _extent(self)[0]
 
     @property
-    @lru_cache(maxsize=2**12)  # noqa: B019
     def touched_bytes(self) -> int:
         """The distinct bytes that reading it touches: broadcast and overlapping elements count once."""
-        count, reach = 1, 1
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride or not size:
-                count *= size
-                reach += (size - 1) * stride
-        return min(count, max(reach, 0)) * self.item_bytes
+        return _extent(self)[1]
+
+
+@lru_cache(maxsize=2**12)  # A spec recurs as the next op's input.
+def _extent(spec: TensorSpec) -> tuple[int, int]:
+    count = reach = 1
+    for size, stride in zip(spec.shape, spec.strides, strict=True):
+        if stride or not size:
+            count *= size
+            reach += (size - 1) * stride
+    item_bytes = ITEM_BYTES[spec.dtype]
+    return ((spec.offset + reach) * item_bytes, min(count, reach) * item_bytes) if count else (0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,15 +116,24 @@ class Op:
         value = self.arg(name)
         return self.inputs[value.index] if isinstance(value, Input) else None
 
-    @cached_property
+    @property
     def new_outputs(self) -> tuple[TensorSpec, ...]:
-        shared = {output for output, _ in self.aliases}
-        return tuple(spec for index, spec in enumerate(self.outputs) if index not in shared)
+        if not self.aliases:
+            return self.outputs
+        shared = dict(self.aliases)
+        return tuple([spec for index, spec in enumerate(self.outputs) if index not in shared])
 
-    @cached_property
+    @property
+    def written(self) -> tuple[TensorSpec, ...]:
+        """Its new outputs, and the inputs that it changes."""
+        if not self.mutates:
+            return self.new_outputs
+        return (*self.new_outputs, *[self.inputs[index] for index in self.mutates])
+
+    @property
     def output_bytes(self) -> int:
         """The device memory that it allocates for its results."""
-        return sum(spec.span_bytes for spec in self.new_outputs if not spec.host)
+        return sum([spec.span_bytes for spec in self.new_outputs if not spec.host])
 
     @cached_property
     def signature(self) -> str:
@@ -131,24 +141,45 @@ class Op:
         return hashlib.blake2b(to_json(self).encode(), digest_size=12).hexdigest()
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Op) and self.signature == other.signature)
+        return self is other or (
+            isinstance(other, Op) and hash(self) == hash(other) and self.signature == other.signature
+        )
 
     def __hash__(self) -> int:
-        return hash(self.signature)
+        return _quick_hash(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy leaves the cached results behind. The hash among them holds for one process only."""
+        return Op, (
+            self.name,
+            self.args,
+            self.inputs,
+            self.outputs,
+            self.overload,
+            self.aliases,
+            self.mutates,
+        )
 
 
 def per_op(function: Callable[[Op], T]) -> Callable[[Op], T]:
-    """Cache a function of an op: on the op for as long as it lives, and for its recent equals."""
-    recent, key = lru_cache(maxsize=2**13)(function), f"{function.__module__}.{function.__qualname__}"
+    """Cache a function's result on the op, for as long as the op lives."""
+    key = f"{function.__module__}.{function.__qualname__}"
 
     @wraps(function)
     def cached(op: Op) -> T:
-        held = vars(op)
+        held = op.__dict__
         if key not in held:
-            held[key] = recent(op)
+            held[key] = function(op)
         return held[key]
 
     return cached
+
+
+@per_op
+def _quick_hash(op: Op) -> int:
+    """It tells nearly all ops apart in a tenth of a signature's time. NaN is left out: no two hash alike."""
+    numbers = [value for _, value in op.args if type(value) in (int, float) and value == value]
+    return hash((op.name, op.inputs, op.outputs, *numbers))
 
 
 def _encode(value: object) -> object:

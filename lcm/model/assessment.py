@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from lcm.model.batch import Batch
 from lcm.model.bundle import Bundle
@@ -47,18 +46,21 @@ class Assessment(NamedTuple):
 
 
 def consult(bundle: Bundle, batch: Batch) -> Opinion:
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):  # the caller may be inside autocast
-        inputs = inputs_of(batch, np.arange(len(batch.site_ops)), bundle.ids_of)
-        output = bundle.network(inputs)
-        times = torch.stack([output.time_ms, output.alone_ms, output.idle_ms + 1e-12]).log()
-        time_ms, alone_ms, idle_ms = _trimmed_mean(times).exp().double().numpy()
-        novelty = bundle.network.novelty(inputs, output.embedding).mean(0)[inputs.sites["op"]]
-        cliff = (output.family_logits.softmax(-1) * output.family_shifts.square()).sum(-1).sqrt()
-        cliff *= 1 - output.floor_ms / output.time_ms
-        spread, workspace = output.log_spread.mean(0).exp(), output.workspace_bytes.median(0).values
-    excess = np.abs(np.log(alone_ms / batch.ops["roofline_ms"][batch.site_ops])).clip(max=3)
+    inputs = inputs_of(batch, np.arange(len(batch.site_ops)), bundle.ids_of)
+    output = bundle.network(inputs)
+    members = len(output.time_ms)
+    times = np.log([output.time_ms, output.alone_ms, output.idle_ms + 1e-12])
+    time_ms, alone_ms, idle_ms = np.exp(_trimmed_mean(times), dtype=float)
+    cliff = np.sqrt((output.family_chances * output.family_shifts**2).sum(0))
+    cliff *= 1 - output.floor_ms / output.time_ms
+    novelty = bundle.network.novelty(output.embeddings).take(inputs.sites["op"], 1)
+    log_spread, novelty, cliff = np.array([output.log_spread, novelty, cliff]).sum(1) / members
+    workspace = np.sort(output.workspace_bytes, 0)[(members - 1) // 2]
+    excess = np.abs(np.log(alone_ms / batch.ops["roofline_ms"][batch.site_ops]))
     scarcity = np.array([*map(bundle.coverage.scarcity, batch.groups)])[batch.ops["group"][batch.site_ops]]
-    risks = np.column_stack([spread, novelty + 1e-3, excess + 0.3, cliff.mean(0) + 0.05, scarcity])
+    risks = np.array(
+        [np.exp(log_spread), novelty + 1e-3, np.minimum(excess, 3) + 0.3, cliff + 0.05, scarcity]
+    ).T
     # Where nothing is learned, the rule's answer stands to the byte.
     learned = batch.ops["learns_workspace"][batch.site_ops]
     return Opinion(
@@ -66,11 +68,11 @@ def consult(bundle: Bundle, batch: Batch) -> Opinion:
     )
 
 
-def _trimmed_mean(values: torch.Tensor) -> torch.Tensor:
+def _trimmed_mean(values: np.ndarray) -> np.ndarray:
     """Over the members. Far from its labels one may stray a long way, so the two outermost do not count."""
     if (members := values.shape[1]) < 4:
         return values.mean(1)
-    return (values.sum(1) - values.amax(1) - values.amin(1)) / (members - 2)
+    return (values.sum(1) - values.max(1) - values.min(1)) / (members - 2)
 
 
 def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> Assessment:
@@ -88,20 +90,21 @@ def assess(bundle: Bundle, batch: Batch, setting: Setting, opinion: Opinion) -> 
     share = time_ms / np.bincount(graph, time_ms)[graph]
 
     own, expert = np.empty(len(op)), ops["expert"][op]
-    for index in np.unique(expert):
-        own[expert == index] = bundle.calibration.ops.get(EXPERTS[index], Line())(
-            opinion.risks[expert == index]
-        )
+    for index in np.bincount(expert).nonzero()[0].tolist():
+        rows = expert == index
+        own[rows] = bundle.calibration.ops.get(EXPERTS[index], Line())(opinion.risks[rows])
     op_spread = np.hypot(own, wider.op_spread[op])
 
     # The sites of one op share its error, so they count as one.
-    _, first, same = np.unique(graph * len(ops["group"]) + op, return_index=True, return_inverse=True)
+    is_first = np.ones(len(op), bool)  # They lie together.
+    is_first[1:] = (op[1:] != op[:-1]) | (graph[1:] != graph[:-1])
+    same = is_first.cumsum() - 1
     op_share = np.bincount(same, share)
-    doubt = share * opinion.risks[:, 0]
-    independent = np.sqrt(np.bincount(graph[first], np.bincount(same, doubt) ** 2))
-    risks = np.column_stack(
-        [np.bincount(graph, doubt), independent, np.bincount(graph, share * opinion.risks[:, 1])]
-    )
+    error = share * opinion.risks[:, 0]
+    independent = np.sqrt(np.bincount(graph[is_first], np.bincount(same, error) ** 2))
+    risks = np.array(
+        [np.bincount(graph, error), independent, np.bincount(graph, share * opinion.risks[:, 1])]
+    ).T
     whole, added = bundle.calibration.step_line(setting.device, setting.step)(risks), wider.step_spread[op]
 
     def shared_out(total: np.ndarray, by: np.ndarray) -> np.ndarray:

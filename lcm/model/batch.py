@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from lcm.analytic.roofline import peak_flops_per_ms, precision_of
-from lcm.analytic.work import Work, work_of
 from lcm.analytic.workspace import workspace_prior
 from lcm.graph import Op
-from lcm.graph.kinds import base_name
 from lcm.model import priors
-from lcm.model.features import LAUNCH_MS, columns_of, features_of, logarithms, summaries_of
-from lcm.model.rates import rates_of
+from lcm.model.features import LAUNCH_MS, Columns, add_device, features_of, logarithms, summaries_of
+from lcm.model.kernels import ABSENT, KernelClass, example_of
 from lcm.model.setting import EXPERTS, Setting, Tokens, tokens_of
-from lcm.model.structure import ABSENT, CALL, DISTANCES, EDGES, OP, Structure
+from lcm.model.structure import CALL, DISTANCES, EDGES, OP, Structure, ranges, starts
 
 Table = dict[str, Any]
 """Columns of equal length."""
@@ -36,7 +35,7 @@ class Batch:
     ops: Table
     """Shared by the graphs. `sites["ops"]` indexes it, for the site's own op and then its neighbours."""
     sites: Table
-    """Those of one graph lie together."""
+    """Those of one graph lie together, and within it those of one op."""
     graphs: Table
 
     def __len__(self) -> int:
@@ -51,26 +50,23 @@ class Batch:
         return np.repeat(np.arange(len(self)), self.graphs["site_count"])
 
     def sites_of(self, graphs: np.ndarray) -> np.ndarray:
-        counts = self.graphs["site_count"][graphs]
-        return np.repeat(self.graphs["first_site"][graphs] - starts(counts), counts) + np.arange(counts.sum())
+        return ranges(self.graphs["first_site"][graphs], self.graphs["site_count"][graphs])
 
     def take(self, graphs: np.ndarray) -> "Batch":
         """The batch of these graphs, with only the ops that they use."""
         sites = select(self.sites, self.sites_of(graphs))
         present = sites["ops"] != ABSENT
-        used, sites["ops"][present] = np.unique(sites["ops"][present], return_inverse=True)
+        used, sites["ops"][present] = renumbered(sites["ops"][present])
         ops = select(self.ops, used)
-        groups, ops["group"] = np.unique(ops["group"], return_inverse=True)
+        groups, ops["group"] = renumbered(ops["group"])
         return _batch([self.groups[each] for each in groups], ops, sites, select(self.graphs, graphs))
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
         ops, sites, graphs = map(stack, zip(*((b.ops, b.sites, b.graphs) for b in batches), strict=True))
         groups: dict[Tokens, int] = {}
-        renumbered = [np.array([groups.setdefault(each, len(groups)) for each in b.groups]) for b in batches]
-        ops["group"] = np.concatenate(
-            [new[b.ops["group"]] for new, b in zip(renumbered, batches, strict=True)]
-        )
+        numbers = [np.array([groups.setdefault(each, len(groups)) for each in b.groups]) for b in batches]
+        ops["group"] = np.concatenate([new[b.ops["group"]] for new, b in zip(numbers, batches, strict=True)])
         first_op = starts(np.array([len(batch.ops["group"]) for batch in batches]))
         shift = np.repeat(first_op, [len(batch.site_ops) for batch in batches])
         sites["ops"] = np.where(sites["ops"] == ABSENT, ABSENT, sites["ops"] + shift[:, None])
@@ -79,16 +75,14 @@ class Batch:
 
 def encode(structures: Sequence[Structure], setting: Setting) -> tuple[Batch, list[Op]]:
     """The batch for graphs in one setting, and the op behind each row of its op table."""
-    rows: dict[Op, int] = {}
-    local = np.array([rows.setdefault(op, len(rows)) for each in structures for op in each.ops] + [ABSENT])
-    groups, ops = _op_table(list(rows), setting)
-
     site_count = np.array([len(each.sites) for each in structures])
-    graph = np.repeat(np.arange(len(structures)), site_count)
+    graph = np.arange(len(structures)).repeat(site_count)
     found = np.concatenate([each.sites for each in structures])
-    own = found[:, : EDGES + 1]
-    first_op = starts(np.array([len(each.ops) for each in structures]))
-    site_ops = local[np.where(own == ABSENT, -1, own + first_op[graph, None])]
+    kernels, site_ops = _merged([each.ops for each in structures], graph, found[:, : EDGES + 1])
+    calls, site_calls = _merged([each.calls for each in structures], graph, found[:, CALL:])
+    groups, ops = _op_table(kernels, setting)
+    workspaces = np.array([*(workspace_prior(op, setting.device, setting.step) for op in calls), 0], float)
+
     # In octaves, how much larger the cache is than what was moved since an input was last touched.
     slack = np.log2(setting.device.cache_bytes) - (found[:, DISTANCES] - 0.5) / 2
     slack = np.where(found[:, DISTANCES] == ABSENT, ops["slack"][site_ops[:, :1]], slack)
@@ -100,48 +94,73 @@ def encode(structures: Sequence[Structure], setting: Setting) -> tuple[Batch, li
         "repeats": repeats.astype("f4"),
         "whole": whole[graph],
         "in_step": (np.bincount(graph, repeats) > 1)[graph],
-        "workspace_bytes": _workspaces(structures, setting),
+        "workspace_bytes": workspaces[site_calls[:, 0]],
         "leads": found[:, CALL] != ABSENT,
     }
-    return _batch(groups, ops, sites, {"site_count": site_count}), list(rows)
+    return _batch(groups, ops, sites, {"site_count": site_count}), kernels
 
 
-def starts(counts: np.ndarray) -> np.ndarray:
-    return np.cumsum(counts) - counts
+def renumbered(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices that occur, in order, and each one's place among them. It is `np.unique` without a sort."""
+    if not len(indices) or indices.max() > 64 * len(indices):
+        return np.unique(indices, return_inverse=True)
+    occurs = np.bincount(indices) > 0
+    return occurs.nonzero()[0], (occurs.cumsum() - 1)[indices]
+
+
+def _merged(lists: list[list[Op]], graph: np.ndarray, indices: np.ndarray) -> tuple[list[Op], np.ndarray]:
+    """One list of the distinct ops that `indices` picks from each graph's own, and the indices into that."""
+    every: list[Op] = []
+    first: dict[int, int] = {}
+    for own in lists:
+        if id(own) not in first:
+            first[id(own)] = len(every)
+            every += own
+    present, merged = indices != ABSENT, np.full(indices.shape, ABSENT)
+    used, places = renumbered((indices + np.array([first[id(own)] for own in lists])[graph, None])[present])
+    ops = [every[index] for index in used.tolist()]
+    if len(first) > 1:
+        rows: dict[Op, int] = {}
+        places, ops = np.array([rows.setdefault(op, len(rows)) for op in ops])[places], list(rows)
+    merged[present] = places
+    return ops, merged
+
+
+@lru_cache(maxsize=4096)
+def _describe(kernel_class: KernelClass, setting: Setting) -> tuple[Tokens, np.ndarray]:
+    """Its tokens, and the numbers that all kernels of the class share."""
+    (name, work), device = example_of(kernel_class), setting.device
+    precision = precision_of(work, device, setting.step)
+    tokens = tokens_of(name, work, precision, setting)
+    numbers = [
+        EXPERTS.index(tokens.expert),
+        priors.cliff_depth(tokens.expert, setting.step),
+        # On a GPU, rules give every workspace but those that cuDNN chooses for itself.
+        device.kind == "cpu" or work.kind in ("convolution", "rnn"),
+        precision == "fp32",
+        peak_flops_per_ms(device, precision),
+        *priors.shortfall_of(work, device),
+    ]
+    return tokens, np.array(numbers)
 
 
 def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
-    device, step = setting.device, setting.step
-    # All but the sizes is shared by many ops, and is worked out once for each such group.
-    numbers: dict[tuple[object, ...], int] = {}
-    examples: list[tuple[str, Work, str]] = []
-    member_of = []
-    for op in ops:
-        work = work_of(op)
-        key = (op.name, work.variant, work.detail, work.dtype, work.matrix_flops > 0)
-        member_of.append(numbers.setdefault(key, len(numbers)))
-        if len(numbers) > len(examples):
-            examples.append((base_name(op.name), work, precision_of(work, device, step)))
-    groups, group = [tokens_of(*example, setting) for example in examples], np.array(member_of)
-    precisions = np.array([precision for *_, precision in examples])[group]
-    peak = np.array([peak_flops_per_ms(device, precision) for *_, precision in examples])[group]
-    shortfalls = np.array([priors.shortfall_of(work, device) for _, work, _ in examples])[group]
-
-    c = columns_of(ops, peak, shortfalls, rates_of(device), device.processors)
-    least, expected = priors.term_bounds(c, precisions, setting)
-    # On a GPU, rules give every workspace but those that cuDNN chooses for itself.
-    chooses = [device.kind == "cpu" or work.kind in ("convolution", "rnn") for _, work, _ in examples]
-    return groups, {
-        "group": group,
-        "expert": np.array([EXPERTS.index(each.expert) for each in groups])[group],
+    device, c = setting.device, Columns(ops)
+    groups, numbers = zip(*(_describe(each, setting) for each in c.classes), strict=True)
+    expert, cliff_depth, learns_workspace, plain, peak, *shortfalls = np.array(numbers).T.take(c.group, 1)
+    add_device(c, peak, shortfalls, device)
+    least, expected = priors.term_bounds(c, plain > 0, setting)
+    return list(groups), {
+        "group": c.group,
+        "expert": expert.astype(int),
         "features": features_of(c, expected, setting),
         "summary": summaries_of(c, setting),
-        "least_ms": least,
-        "expected_ms": expected,
+        "least_ms": least.T,
+        "expected_ms": expected.T,
         "input_shares": (np.array([c.first_bytes, c.second_bytes]) / c.moved_bytes).T.astype("f4"),
         "slack": np.log2(device.cache_bytes / c.moved_bytes).astype("f4"),
-        "cliff_depth": np.array([priors.cliff_depth(each.expert, step) for each in groups], "f4")[group],
-        "learns_workspace": np.array(chooses)[group],
+        "cliff_depth": cliff_depth.astype("f4"),
+        "learns_workspace": learns_workspace > 0,
         "moved_bytes": c.moved_bytes.astype("f4"),
         "flops": np.where(c.matrix_flops > 0, c.matrix_flops, c.lane_ops).astype("f4"),
         "launches": (c.launches * (device.kind != "cpu")).astype("f4"),
@@ -159,18 +178,7 @@ def _graph_features(ops: Table, op: np.ndarray, repeats: np.ndarray, graph: np.n
     total_ms = np.bincount(graph, time_ms)
     load = np.bincount(graph, time_ms * ops["compute_bound"][op]) / total_ms
     scaled = logarithms((total_ms, -2, 7), (total_ms / np.bincount(graph, repeats) / LAUNCH_MS, 0, 7))
-    return np.column_stack([load * 4 - 2, scaled]).astype("f4")
-
-
-def _workspaces(structures: Sequence[Structure], setting: Setting) -> np.ndarray:
-    known: dict[Op, int] = {}
-    sizes = []
-    for each in structures:
-        for call in each.sites[:, CALL].tolist():
-            if call != ABSENT and (op := each.calls[call]) not in known:
-                known[op] = workspace_prior(op, setting.device, setting.step)
-            sizes.append(0 if call == ABSENT else known[each.calls[call]])
-    return np.array(sizes, np.float64)
+    return np.array([load * 4 - 2, *scaled], "f4").T
 
 
 def _batch(groups: list[Tokens], ops: Table, sites: Table, graphs: Table) -> Batch:

@@ -10,8 +10,8 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
+import numpy as np
+import safetensors.numpy
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, first_line
@@ -122,11 +122,11 @@ class Bundle:
 
     @cached_property
     def _weights(self) -> bytes:
-        return safetensors.torch.save(
+        return safetensors.numpy.save(
             {
-                f"{index}.{name}": tensor.detach().to("cpu", torch.float16).contiguous()
+                f"{index}.{name}": np.ascontiguousarray(weight, "f2")
                 for index, each in enumerate((self, *self.tuned))
-                for name, tensor in each.network.state_dict().items()
+                for name, weight in each.network.weights.items()
             }
         )
 
@@ -188,11 +188,11 @@ def _load(folder: Path) -> Bundle | BundleV1:
     try:
         if stated != _digest(card, weights):
             raise ValueError("its files do not match their hash")
-        tensors = {name: each.float() for name, each in safetensors.torch.load(weights).items()}
+        tensors = {name: each.astype("f4") for name, each in safetensors.numpy.load(weights).items()}
         if card["version"] == 1:
             return BundleV1(card, tensors, stated)
         first, *tuned = (_bundle(each, tensors, at) for at, each in enumerate([card, *card["tuned"]]))
-    except (LookupError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise LcmError(
             f"The bundle {folder} is damaged: {first_line(error)}. Copy or train it again."
         ) from error
@@ -201,7 +201,7 @@ def _load(folder: Path) -> Bundle | BundleV1:
     return bundle
 
 
-def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int) -> Bundle:
+def _bundle(card: dict[str, Any], tensors: dict[str, np.ndarray], number: int) -> Bundle:
     shape, prefix = Shape(**card["shape"]), f"{number}."
     if not 0 < shape.depth <= 64:
         raise ValueError("it has over 64 layers")
@@ -212,7 +212,7 @@ def _bundle(card: dict[str, Any], tensors: dict[str, torch.Tensor], number: int)
     coverage |= {name: frozenset(coverage[name]) for name in ("supported", "timed", "compiled")}
     calibration, *fold_calibrations = map(_calibration, card["calibrations"])
     return Bundle(
-        network=Gnn.of(shape, state),
+        network=Gnn(shape, state),
         tokens=tuple(card["tokens"]),
         coverage=Coverage(**coverage),
         calibration=calibration,

@@ -6,46 +6,43 @@ grows with its work alone.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
 
-from lcm.analytic.work import work_of
+from lcm.devices import DeviceSpec
 from lcm.graph import Op
-from lcm.graph.op import ITEM_BYTES, per_op
-from lcm.model.rates import Rates
+from lcm.graph.op import ITEM_BYTES
+from lcm.model.kernels import NUMBERS, KernelClass, example_of, row_of
+from lcm.model.rates import Rates, rates_of
 from lcm.model.setting import Setting
-from lcm.model.structure import largest_inputs
 
 LAUNCH_MS = 0.002
 LATENCY_MS = 0.0003  # of a read from DRAM
 _BLOCK_THREADS = 512
+_SQUARE_SIDES = np.array([[1], [4], [8], [16], [32]])
 
-_FROM_WORK = """read_bytes written_bytes matrix_flops lane_ops extra_bytes transfer_bytes launches elements
-    backward batch m n k alignment_bytes first_transposed second_transposed bias causal groups skew rows
-    row_length window stride dilation channels width image_dims channels_last parts inner_bytes serial_reads
-    access.dims access.run access.broadcast access.transposed access.jump_bytes access.revisit
-    access.mixed block_elements blocks""".split()  # noqa: SIM905
-_COLUMNS = (
-    *(name.removeprefix("access.") for name in _FROM_WORK),
-    *("item_bytes", "first_bytes", "second_bytes", "new_bytes"),
-    *("is_convolution", "is_attention", "is_fused", "is_bf16", "is_native_depthwise"),
-    *("is_dgrad", "is_wgrad", "is_depthwise"),
-    *("is_flash", "is_efficient", "is_cudnn_attention"),
-)
-_read_work = attrgetter(*_FROM_WORK)
+_FLAGS = """item_bytes is_convolution is_attention is_fused is_bf16 is_native_depthwise is_dgrad is_wgrad
+    is_depthwise is_flash is_efficient is_cudnn_attention""".split()  # noqa: SIM905
 
 # The output tiles of common matrix kernels.
-_TILES = np.array([(64, 64), (128, 64), (128, 128), (256, 128), (128, 256)], dtype=np.float64)
+_TILE_ROWS, _TILE_COLUMNS = np.array([(64.0, 64), (128, 64), (128, 128), (256, 128), (128, 256)]).T[..., None]
+_TILE_WORK = _TILE_ROWS * _TILE_COLUMNS + 16 * (_TILE_ROWS + _TILE_COLUMNS)
+"""A small tile reloads its operands more often for each result."""
 
 
 class Columns(SimpleNamespace):
-    """The numbers of `Work` for many ops, an array each."""
+    """The numbers of `Work` for many ops, an array each. `group` is each op's index in `classes`."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        table = np.array([_numbers(op) for op in ops], dtype=np.float64).reshape(-1, len(_COLUMNS))
-        super().__init__(**dict(zip(_COLUMNS, table.T, strict=True)))
+        classes, numbers, *_ = zip(*map(row_of, ops), strict=True)
+        distinct: dict[KernelClass, int] = {}
+        self.group = np.array([distinct.setdefault(each, len(distinct)) for each in classes])
+        self.classes = list(distinct)
+        table = np.frombuffer(b"".join(numbers)).reshape(len(ops), -1).T.copy()
+        flags = np.array([*map(_flags, distinct)]).T.take(self.group, 1)
+        vars(self).update(zip((*NUMBERS, *_FLAGS), (*table, *flags), strict=True))
         self.moved_bytes = np.maximum(self.read_bytes + self.written_bytes, 1)
 
     def add_times(self, flops_per_ms: np.ndarray, rates: Rates) -> None:
@@ -57,41 +54,45 @@ class Columns(SimpleNamespace):
         self.roofline_ms = np.maximum(self.compute_ms, self.memory_ms)
 
     def add_tiles(self, rows: np.ndarray, columns: np.ndarray, processors: int) -> None:
-        """How products with results of this shape fill the device, for each common tile."""
-        m, n, batch = (np.maximum(each, 1)[:, None] for each in (rows, columns, self.batch))
-        self.waves = batch * np.ceil(m / _TILES[:, 0]) * np.ceil(n / _TILES[:, 1]) / processors
-        self.wave_fill = self.waves / np.ceil(self.waves)
-        # What each tiling computes for each result that is wanted. A small tile reloads its operands more.
-        computed = np.ceil(self.waves) * processors * _TILES.prod(1) * (1 + 16 * (1 / _TILES).sum(1))
-        self.tile_waste = computed / (batch * m * n)
+        """How products with results of this shape fill the device, as (common tiles, ops)."""
+        m, n, batch = (np.maximum(each, 1) for each in (rows, columns, self.batch))
+        self.waves = np.ceil(m / _TILE_ROWS) * np.ceil(n / _TILE_COLUMNS) * batch / processors
+        whole_waves = np.ceil(self.waves)
+        self.wave_fill = self.waves / whole_waves
+        self.tile_waste = whole_waves * processors * _TILE_WORK / (batch * m * n)
 
 
-def columns_of(
-    ops: Sequence[Op], peak_flops_per_ms: np.ndarray, shortfalls: np.ndarray, rates: Rates, processors: int
-) -> Columns:
-    """With the shape of the product that each kernel really works through: `height`, `breadth`, `depth`."""
-    c = Columns(ops)
+def add_device(
+    c: Columns, peak_flops_per_ms: np.ndarray, shortfalls: list[np.ndarray], device: DeviceSpec
+) -> None:
+    """Add the times, and the shape of the product that each kernel works through: height, breadth, depth."""
+    rates = rates_of(device)
     c.add_times(peak_flops_per_ms * rates.clock_share, rates)
-    c.lane_ms, c.launch_factor = c.lane_ms * shortfalls[:, 0], shortfalls[:, 1]
+    c.lane_ms, c.launch_factor = c.lane_ms * shortfalls[0], shortfalls[1]
     c.in_channels = np.where(c.is_convolution > 0, c.k / np.maximum(c.window, 1), c.k)
     c.block_ms = c.block_elements / _BLOCK_THREADS * LATENCY_MS
     # cuDNN has kernels for depthwise filters and for groups of a few channels. Other groups run one by one.
-    square = (c.n == c.in_channels) & np.isin(c.n, (1, 4, 8, 16, 32)) & (c.image_dims < 3)
+    square = (c.n == c.in_channels) & (c.n == _SQUARE_SIDES).any(0) & (c.image_dims < 3)
     c.odd_groups = (c.is_convolution > 0) & (c.batch > 1) & ~square & (c.is_native_depthwise == 0)
     c.spread = spread = c.stride**c.image_dims
     # A block of attention takes some queries through all keys, and in the backward pass the reverse.
-    cases = [c.is_dgrad > 0, c.is_wgrad > 0, c.is_attention > 0]
-    c.height = np.select(cases, [c.m * spread, c.n, np.where(c.backward > 0, c.n, c.m)], c.m)
-    c.breadth = np.select(cases, [c.in_channels, c.k, 64], c.n)
-    c.depth = np.select(cases, [c.n * c.window / spread, c.m, np.where(c.backward > 0, c.m, c.n)], c.k)
-    c.add_tiles(c.height, c.breadth, processors)
-    return c
+    forward = c.backward == 0
+    c.height, c.breadth, c.depth = shape = np.array([c.m, c.n, c.k])
+    for is_case, own in (
+        (c.is_attention, (np.where(forward, c.m, c.n), np.full_like(c.m, 64), np.where(forward, c.n, c.m))),
+        (c.is_wgrad, (c.n, c.k, c.m)),
+        (c.is_dgrad, (c.m * spread, c.in_channels, c.n * c.window / spread)),
+    ):
+        np.copyto(shape, own, where=is_case > 0)
+    c.add_tiles(c.height, c.breadth, device.processors)
 
 
 def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.ndarray:
     """(ops, features), each within about -2 to 2. `expected_ms` has the terms of the prior."""
     device, step = setting.device, setting.step
     cache, processors = device.cache_bytes, device.processors
+    small_waste, large_waste = c.tile_waste[:2].min(0), c.tile_waste[2:].min(0)
+    aligned = (c.m, c.n, c.k, c.in_channels, c.row_length, c.width, c.channels, c.jump_bytes, c.run)
     scaled = logarithms(
         (c.compute_ms / c.memory_ms, -6, 5),
         (c.compute_ms / c.memory_ms, -2, 2),
@@ -141,22 +142,19 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
         (c.run, 0, 10),
         (c.jump_bytes, 1, 14),
         (c.revisit, 0, 16),
-        (lowest_bit(c.m), 0, 7),
-        (lowest_bit(c.n), 0, 8),
-        (lowest_bit(c.k), 0, 8),
-        (lowest_bit(c.in_channels), 0, 6),
-        (lowest_bit(c.row_length), 0, 5),
-        (lowest_bit(c.width), 0, 3),
-        (lowest_bit(c.channels), 0, 6),
-        (lowest_bit(c.jump_bytes), 4, 12),
-        (lowest_bit(c.run), 0, 5),
-        (c.tile_waste.min(1), 0, 2),
-        (c.tile_waste[:, 2:].min(1), 0, 2),
-        (c.tile_waste[:, 2:].min(1) / c.tile_waste[:, :2].min(1), -1, 1),
+        *zip(
+            lowest_bit(np.array(aligned)),
+            (0, 0, 0, 0, 0, 0, 0, 4, 0),
+            (7, 8, 8, 6, 5, 3, 6, 12, 5),
+            strict=True,
+        ),
+        (np.minimum(small_waste, large_waste), 0, 2),
+        (large_waste, 0, 2),
+        (large_waste / small_waste, -1, 1),
         (np.ceil(c.height / 16), 0, 4),
         (np.ceil(c.height / 64), 0, 3),
-        *((c.waves[:, tile], -5, 4) for tile in (0, 2, 3)),
-        *((term / expected_ms.max(1), -4, 0) for term in expected_ms.T),
+        *((c.waves[tile], -5, 4) for tile in (0, 2, 3)),
+        *((term, -4, 0) for term in expected_ms / expected_ms.max(0)),
     )
     fills = tile_fills(
         *((c.height, tile) for tile in (64, 128, 256)),
@@ -173,7 +171,7 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
         c.is_convolution * step.cudnn_benchmark,
         np.full_like(c.m, step.compile),
     ]
-    return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, np.array(flags).T], 1, dtype="f4")
+    return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, flags], dtype="f4").T.copy()
 
 
 def summaries_of(c: Columns, setting: Setting) -> np.ndarray:
@@ -187,19 +185,21 @@ def summaries_of(c: Columns, setting: Setting) -> np.ndarray:
         (c.compute_ms / c.memory_ms, -3, 2),
     )
     flags = [c.is_convolution, c.is_attention, c.is_fused, c.channels_last, c.read_bytes == 0, c.transposed]
-    return np.concatenate([scaled, np.array(flags).T], 1, dtype="f4")
+    return np.concatenate([scaled, flags], dtype="f4").T.copy()
 
 
 def logarithms(*scales: tuple[np.ndarray, float, float]) -> np.ndarray:
     """For each (values, least, most): the logarithm, with the bounds 2**least and 2**most at -2 and 2."""
-    values, least, most = (np.array(part) for part in zip(*scales, strict=True))
-    return (np.log2(np.maximum(values.T, 1e-9)).clip(least, most) - least) / (most - least) * 4 - 2
+    values, *bounds = zip(*scales, strict=True)
+    least, most = np.array(bounds, "f4")[..., None]
+    logs = np.log2(np.maximum(np.array(values, "f4"), 1e-9))
+    return (np.minimum(np.maximum(logs, least), most) - least) * (4 / (most - least)) - 2
 
 
 def tile_fills(*pairs: tuple[np.ndarray, int]) -> np.ndarray:
     """For each (sizes, tile): how full the tiles are, from -2 for empty to 1 for full."""
     sizes, tiles = (np.array(part) for part in zip(*pairs, strict=True))
-    return 3 / padding(sizes.T, tiles) - 2
+    return 3 / padding(sizes, tiles[:, None]) - 2
 
 
 def padding(size: np.ndarray, tile: np.ndarray | float) -> np.ndarray:
@@ -213,18 +213,14 @@ def lowest_bit(values: np.ndarray) -> np.ndarray:
     return whole & -whole
 
 
-@per_op
-def _numbers(op: Op) -> tuple[float, ...]:
-    work = work_of(op)
-    (first, _), (second, _) = largest_inputs(op)
-    scale = min(work.read_bytes / max(first + second, 1), 1)  # a gather reads only part of its table
-    return (
-        *_read_work(work),
-        *(ITEM_BYTES.get(work.dtype, 4), first * scale, second * scale, op.output_bytes),
-        *(work.kind == "convolution", work.kind == "attention", work.kind == "fused"),
-        *(work.dtype == "bfloat16", work.variant == "convolution.depthwise_native"),
-        *(work.detail == "dgrad", work.detail == "wgrad"),
-        work.variant.startswith("convolution.depthwise"),
+@lru_cache(maxsize=4096)
+def _flags(kernel_class: KernelClass) -> np.ndarray:
+    _, work = example_of(kernel_class)
+    flags = (
+        *(ITEM_BYTES.get(work.dtype, 4), work.kind == "convolution", work.kind == "attention"),
+        *(work.kind == "fused", work.dtype == "bfloat16", work.variant == "convolution.depthwise_native"),
+        *(work.detail == "dgrad", work.detail == "wgrad", work.variant.startswith("convolution.depthwise")),
         work.variant == "attention.flash" and work.detail != "cudnn",
         *(work.variant == "attention.efficient", work.detail == "cudnn"),
     )
+    return np.array(flags, float)

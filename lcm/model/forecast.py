@@ -1,25 +1,25 @@
 """What the model says of one graph on one device, before it is turned into a Cost."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lcm.analytic import collectives
-from lcm.analytic.queues import stall_ms, step_ms
+from lcm.analytic.queues import Stalls, Syncs, stall_ms, step_ms
 from lcm.cost import Estimate, Source
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph
 from lcm.graph.kinds import COLLECTIVE_PREFIX
 
 NOTABLE_SHARE = 0.05
-"""A doubt is mentioned when it concerns at least this much of the time."""
+"""A caveat is mentioned when it concerns at least this much of the time."""
 _BOTH_LOW = 0.7
 
 
-class Doubt(NamedTuple):
+class Caveat(NamedTuple):
     """Why some nodes' intervals are wider than usual."""
 
     reason: str
@@ -51,40 +51,35 @@ class Forecast:
     unbacked: np.ndarray
     """True where no data stands behind the op's time, so that it is a formula."""
     measured: np.ndarray
-    syncs: Sequence[int] | None
+    syncs: Syncs | None
     """The nodes at which the host waits, or None on a CPU, where it waits for every one."""
     context_spread: float
     """The `step_spread` that is left of an op once it has been measured alone."""
     host_spreads: tuple[float, float]
     """Below and above."""
-    host_doubt: str | None
+    host_caveat: str | None
     """What to say if the host's time matters."""
     overhead_ms: float
     """What comes on top of both queues, such as the final synchronisation."""
     peak_spread: float
     reserved_spread: float
-    doubts: Sequence[Doubt]
+    caveats: Sequence[Caveat]
     # Only bundles of version 1 have their own of these two.
-    stalls: Callable[[float, float], float] = stall_ms
+    stalls: Stalls = stall_ms
     memory_factor: float = 1.0
     """It multiplies the replayed peaks."""
 
     def time_ms(self) -> Estimate:
         """The host and the device err independently, so their effects add in quadrature."""
-        if not (value := self._step_ms(1, 1)):
+        device, (below, above) = self._device_spread(float(self.device_ms.sum())), self.host_spreads
+        shifts = [(0, 0), (-below, 0), (0, -device), (above, 0), (0, device)]
+        value, *moved = self._steps_ms([*shifts, (-below * _BOTH_LOW, -device * _BOTH_LOW)])
+        if not value:
             return Estimate.exact(0.0, self._source())
-        device = self._device_spread(float(self.device_ms.sum()))
-
-        def bound(sign: int, host: float) -> float:
-            moved = self._step_ms(math.exp(sign * host), 1), self._step_ms(1, math.exp(sign * device))
-            apart = math.hypot(*(math.log(each / value) for each in moved))
-            if sign < 0:  # Where the queues are balanced, the step is shorter only if both are.
-                both = self._step_ms(math.exp(-host * _BOTH_LOW), math.exp(-device * _BOTH_LOW))
-                apart = max(apart, math.log(value / both))
-            return value * math.exp(sign * apart)
-
-        below, above = self.host_spreads
-        return Estimate(value, bound(-1, below), bound(1, above), self._source())
+        logs = [math.log(each / value) for each in moved]
+        # Where the queues are balanced, the step is shorter only if both are.
+        down, up = max(math.hypot(*logs[:2]), -logs[4]), math.hypot(*logs[2:4])
+        return Estimate(value, value * math.exp(-down), value * math.exp(up), self._source())
 
     def device_time_ms(self) -> Estimate:
         total = float(self.device_ms.sum())
@@ -99,14 +94,14 @@ class Forecast:
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        """Why the intervals are wider than usual, in plain words. Measuring an op ends its doubts."""
+        """Why the intervals are wider than usual, in plain words. Measuring an op ends its caveats."""
         open_ms = np.where(self.measured, 0, self.device_ms)
         notable_ms = NOTABLE_SHARE * self.device_ms.sum()
-        reasons = [reason for reason, nodes in self.doubts if open_ms @ nodes > notable_ms]
-        if self.host_doubt and len(self.graph):
-            slow_host_ms = self._step_ms(math.exp(self.host_spreads[1]), 1)
-            if slow_host_ms > (1 + NOTABLE_SHARE) * self._step_ms(1, 1):
-                reasons.append(self.host_doubt)
+        reasons = [reason for reason, nodes in self.caveats if open_ms @ nodes > notable_ms]
+        if self.host_caveat and len(self.graph):
+            usual_ms, slow_host_ms = self._steps_ms([(0, 0), (self.host_spreads[1], 0)])
+            if slow_host_ms > (1 + NOTABLE_SHARE) * usual_ms:
+                reasons.append(self.host_caveat)
         return tuple(reasons)
 
     def with_measured(self, alone: Mapping[int, Estimate]) -> "Forecast":
@@ -134,12 +129,15 @@ class Forecast:
     def _device_spread(self, total_ms: float) -> float:
         return float(self.device_ms @ self.step_spread) / total_ms if total_ms else 0.0
 
-    def _step_ms(self, host_scale: float, device_scale: float) -> float:
-        host_ms, device_ms = self.host_ms * host_scale, (self.device_ms + self.idle_ms) * device_scale
+    def _steps_ms(self, shifts: Sequence[tuple[float, float]]) -> list[float]:
+        """The step's time for each pair of shifts, in log space, to the host's and the device's times."""
+        host, device = np.exp(shifts).T[..., None]
+        host_ms, device_ms = host * self.host_ms, device * (self.device_ms + self.idle_ms)
         if self.syncs is None:
-            return float(host_ms.sum() + device_ms.sum())
-        stalls_ms = self.stalls(host_ms.sum(), device_ms.sum())
-        return float(step_ms(host_ms, device_ms, self.syncs) + stalls_ms + self.overhead_ms * device_scale)
+            return (host_ms + device_ms).sum(1).tolist()
+        return (
+            step_ms(host_ms, device_ms, self.syncs, self.stalls) + self.overhead_ms * device[:, 0]
+        ).tolist()
 
     def _source(self) -> Source:
         if self.measured.any():
@@ -147,13 +145,11 @@ class Forecast:
         return "analytic" if self.unbacked.any() and self.unbacked[self.device_ms > 0].all() else "predicted"
 
 
-def with_collectives(forecast: Forecast, device: DeviceSpec, nodes: Sequence[int] | None = None) -> Forecast:
-    """Fill in the collectives, which have a model of their own. `nodes` saves looking for them."""
-    graph = forecast.graph
-    if nodes is None:
-        nodes = [index for index, node in enumerate(graph.nodes) if node.name.startswith(COLLECTIVE_PREFIX)]
-    for index in nodes:
-        time = collectives.time_of(graph.nodes[index].op, device)
+def with_collectives(forecast: Forecast, device: DeviceSpec) -> Forecast:
+    """Fill in the collectives, which have a model of their own."""
+    nodes = forecast.graph.nodes
+    for call in [at for at, op in enumerate(nodes.ops) if op.name.startswith(COLLECTIVE_PREFIX)]:
+        index, time = nodes.op == call, collectives.time_of(nodes.ops[call], device)
         forecast.device_ms[index] = forecast.alone_ms[index] = time.value
         forecast.op_spread[index] = forecast.step_spread[index] = math.log1p(time.relative_half_width)
         forecast.unbacked[index] = time.source == "analytic"

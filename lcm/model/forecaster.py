@@ -3,26 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
-from lcm.graph import Graph, Step
+from lcm.graph import Graph
 from lcm.graph.passes.compiled import as_compiled
 from lcm.model.assessment import Assessment, assess, consult
 from lcm.model.batch import Batch, encode
 from lcm.model.bundle import Bundle
 from lcm.model.calibration import RULED_WORKSPACE_SPREAD, UNCHECKED_PEAK_SPREAD
-from lcm.model.forecast import Doubt, Forecast, with_collectives
+from lcm.model.forecast import Caveat, Forecast, with_collectives
 from lcm.model.host import HostWork
 from lcm.model.priors import SYNC_MS
 from lcm.model.setting import Setting, known_as
-from lcm.model.structure import Structure, structure_of
+from lcm.model.structure import Structure, structures_of
 from lcm.model.v1 import BundleV1
 
-_HOST_DOUBT = (
+_HOST_CAVEAT = (
     "The host's time to issue the ops matters in this step, and it is that of a typical server. "
     "For your own, pass the output of `lcm doctor --json` as the host."
 )
@@ -65,24 +66,22 @@ class Forecaster:
             return [with_collectives(self.bundle.forecast(graph, device, host), device) for graph in graphs]
         bundle = self.bundle.for_device(device)
         device = known_as(device, bundle.devices)
-        structures = [structure_of(graph, split=device.kind != "cpu") for graph in graphs]
-        alike: dict[tuple[Step, str | None], list[int]] = {}
+        structures = structures_of(graphs, split=device.kind != "cpu") if graphs else []
+        alike: dict[Setting, list[int]] = {}
         for index, graph in enumerate(graphs):
-            if structures[index].ops:
-                alike.setdefault((graph.step, graph.target.torch_version), []).append(index)
-        answers = dict.fromkeys(range(len(graphs)), Answer(np.zeros((_NAMED, 0)), []))
-        for (step, version), indices in alike.items():
-            setting = Setting(device, step, version)
+            if len(structures[index].sites):
+                alike.setdefault(Setting(device, graph.step, graph.target.torch_version), []).append(index)
+        answers = [Answer(np.zeros((_NAMED, 0)), [])] * len(graphs)
+        for setting, indices in alike.items():
             batch, _ = encode([structures[index] for index in indices], setting)
             found = answers_of(batch, assess(bundle, batch, setting, consult(bundle, batch)))
-            answers.update(zip(indices, found, strict=True))
+            for index, answer in zip(indices, found, strict=True):
+                answers[index] = answer
         return [
             with_collectives(
-                forecast_of(bundle, graph, structure, HostWork.of(graph, structure), answer, device, host),
-                device,
-                structure.collectives,
+                forecast_of(bundle, graph, structure, HostWork.of(graph), answer, device, host), device
             )
-            for graph, structure, answer in zip(graphs, structures, answers.values(), strict=True)
+            for graph, structure, answer in zip(graphs, structures, answers, strict=True)
         ]
 
 
@@ -103,8 +102,8 @@ def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
     )
     by_site = np.array([*sums, *(concerned[op] for concerned in wider.reasons.values())], np.float64)
     by_site[_WEIGHTED:] *= opinion.time_ms
-    parts = np.split(by_site, batch.graphs["first_site"][1:], axis=1)
-    return [Answer(part, list(wider.reasons)) for part in parts]
+    reasons, ends = list(wider.reasons), pairwise([*batch.graphs["first_site"].tolist(), len(op)])
+    return [Answer(by_site[:, start:end], reasons) for start, end in ends]
 
 
 def forecast_of(
@@ -117,12 +116,11 @@ def forecast_of(
     host: Host,
 ) -> Forecast:
     """The answer for each site, spread out over the nodes."""
-    table = np.zeros((len(answer.by_site), len(structure.node_calls)))
-    if len(ids := structure.kernel_nodes):
-        first = np.flatnonzero(np.diff(ids, prepend=-1))
-        sums = np.add.reduceat(answer.by_site[:, structure.kernel_sites], first, axis=1)
-        sums[_WEIGHTED:] /= sums[0]
-        table[:, ids[first]] = sums
+    rows, count = len(answer.by_site), len(host_work.node_calls)
+    cells = count * np.arange(rows)[:, None] + structure.kernel_nodes
+    table = np.bincount(cells.ravel(), answer.by_site.take(structure.kernel_sites, 1).ravel(), rows * count)
+    table = table.astype(float, copy=False).reshape(rows, count)
+    table[_WEIGHTED:] /= np.maximum(table[0], 1e-300)
     nodes, spreads = _Sums(*table[:_NAMED]), bundle.calibration.of(device.kind)
     host_time = bundle.calibration.host.time(host_work, host, device.kind)
     on_gpu = device.kind != "cpu"
@@ -142,12 +140,12 @@ def forecast_of(
         step_spread=nodes.step_spread,
         unbacked=nodes.unbacked > 0,
         measured=np.zeros(table.shape[1], bool),
-        syncs=structure.syncs if on_gpu else None,
+        syncs=host_work.syncs if on_gpu else None,
         context_spread=spreads.context,
         host_spreads=host_time.spreads,
-        host_doubt=_HOST_DOUBT if on_gpu and not host.measured else None,
-        overhead_ms=SYNC_MS[device.kind] if len(ids) else 0.0,
+        host_caveat=_HOST_CAVEAT if on_gpu and not host.measured else None,
+        overhead_ms=SYNC_MS[device.kind] if len(structure.sites) else 0.0,
         peak_spread=math.hypot(spreads.peak, unchecked),
         reserved_spread=math.hypot(spreads.reserved, unchecked),
-        doubts=[Doubt(*doubt) for doubt in zip(answer.reasons, table[_NAMED:], strict=True)],
+        caveats=[Caveat(*caveat) for caveat in zip(answer.reasons, table[_NAMED:], strict=True)],
     )

@@ -5,8 +5,8 @@ of `hosts.SERVER`, and training fits them to steps that waited for it.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from lcm.analytic.work import work_of
 from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph, Op
 from lcm.graph.op import per_op
-from lcm.model.structure import Structure
+from lcm.graph.tables import NOT_COUNTED, PHASES
 
 PRIOR_US = {
     # By the op alone.
@@ -82,37 +82,36 @@ class HostWork:
     backward: np.ndarray
     recorded: np.ndarray
     """The nodes that autograd records."""
-    syncs: Sequence[int]
+    syncs: np.ndarray
     compiled: bool
 
     @staticmethod
-    def of(graph: Graph, structure: Structure) -> "HostWork":
+    def of(graph: Graph) -> "HostWork":
         nodes, step = graph.nodes, graph.step
-        calls = [_USUAL_CALLS if node.python_calls is None else node.python_calls for node in nodes]
-        phases = np.array([node.phase[0] for node in nodes], "U1")
+        calls = np.where(nodes.python_calls == NOT_COUNTED, _USUAL_CALLS, nodes.python_calls)
         return HostWork(
-            by_call=np.array([_counts(op) for op in structure.calls], "f4").reshape(-1, _BY_OP),
-            node_calls=structure.node_calls,
-            python_calls=np.array(calls, "f4") * (not step.compile),
-            backward=phases == "b",
-            recorded=((phases == "f") | (phases == "l")) & (step.train and not step.compile),
-            syncs=structure.syncs,
+            by_call=np.frombuffer(b"".join(map(_counts, nodes.ops)), "f4").reshape(-1, _BY_OP),
+            node_calls=nodes.op,
+            python_calls=calls * (not step.compile),
+            backward=nodes.phase == PHASES["backward"],
+            recorded=(nodes.phase <= PHASES["loss"]) & (step.train and not step.compile),
+            syncs=nodes.sync.nonzero()[0],
             compiled=step.compile,
         )
 
     def counts(self) -> np.ndarray:
         """(nodes, prices)."""
         counts = np.zeros((len(_NAMES), len(self.node_calls)), "f4")
-        counts[:_BY_OP] = self.by_call.T[:, self.node_calls] * (_COMPILED_SHARE if self.compiled else 1)
-        view, op, backward = counts[0], counts[1], self.backward & (not self.compiled)
-        counts[_BY_OP : _BY_OP + 2] = self.python_calls, self.python_calls * backward
-        counts[_BY_OP + 2 : _BY_OP + 6] = [
-            at * kind for at in (self.recorded, backward) for kind in (view, op)
-        ]
+        counts[:_BY_OP] = self.by_call.T.take(self.node_calls, 1)
+        counts[_BY_OP] = self.python_calls
+        if self.compiled:
+            counts[:_BY_OP] *= _COMPILED_SHARE
+            counts[0] = 0  # Generated code has no views left.
+        elif self.backward.any() or self.recorded.any():
+            counts[_BY_OP + 1] = self.python_calls * self.backward
+            counts[_BY_OP + 2 : _BY_OP + 6] = [*(counts[:2] * self.recorded), *(counts[:2] * self.backward)]
         counts[_NAMES.index("sync"), self.syncs] = counts[_NAMES.index("step"), :1] = 1
-        counts[_HANDOVER, np.flatnonzero(self.backward)[:1]] = 1
-        if self.compiled:  # generated code has no views left
-            counts[0] = 0
+        counts[_HANDOVER, self.backward.nonzero()[0][:1]] = 1
         return counts.T
 
 
@@ -140,6 +139,7 @@ class HostModel:
         )
 
 
+@lru_cache(maxsize=16)
 def slowness(host: Host) -> np.ndarray:
     """For each price, how many times longer `host` takes than the server."""
     python = host.python_ns / SERVER.python_ns
@@ -148,18 +148,22 @@ def slowness(host: Host) -> np.ndarray:
 
 
 @per_op
-def _counts(op: Op) -> tuple[float, ...]:
+def _counts(op: Op) -> bytes:
+    """The prices that the op alone incurs, as float32."""
     work = work_of(op)
-    if work.kind == "view":
-        return (1, *[0] * (_BY_OP - 1))
-    kind = {"softmax": "reduction", "sort": "index", "other": "index"}.get(work.kind, work.kind)
-    counts = {
-        "op": 1,
-        "launch": max(work.launches - 1, 0),
-        "tensor": work.parts * (kind == "optimizer"),
-        "cast": op.name == "aten._to_copy",
-        "grouped matmul": work.detail.startswith("grouped"),
-        kind: 1,
-        f"{kind} backward": work.backward,
-    }
-    return tuple(counts.get(name, 0) for name in _NAMES[:_BY_OP])
+    tensors, grouped = work.parts * (work.kind == "optimizer"), work.detail.startswith("grouped")
+    return _packed_counts(
+        work.kind, work.backward, work.launches, tensors, op.name == "aten._to_copy", grouped
+    )
+
+
+@lru_cache(maxsize=1024)
+def _packed_counts(
+    kind: str, backward: bool, launches: float, tensors: int, casts: bool, grouped: bool
+) -> bytes:
+    kind = {"softmax": "reduction", "sort": "index", "other": "index"}.get(kind, kind)
+    counts: dict[str, float] = {kind: 1}
+    if kind != "view":
+        counts |= {"op": 1, "launch": max(launches - 1, 0), "tensor": tensors, "cast": casts}
+        counts |= {"grouped matmul": grouped, f"{kind} backward": backward}
+    return np.array([counts.get(name, 0) for name in _NAMES[:_BY_OP]], "f4").tobytes()

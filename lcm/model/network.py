@@ -1,17 +1,20 @@
 """The GNN. It never gives a time directly: it scales the terms of a physical formula, within bounds.
 
-Every weight and every result has the ensemble's members as its first dimension, so they run as one.
+The forward pass is written once, for any array library. Predictions run it on NumPy, whose calls cost a
+fraction of torch's, and training runs it on torch. Every weight and result has the ensemble's members as
+its first dimension, so they run as one. Where a site has a few values of one kind, such as its six terms,
+those come even before the members, since sums over a short last dimension are slow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+import numpy as np
 
-from lcm.model.inputs import EDGE_FEATURES, Inputs
+from lcm.model.arrays import NUMPY, Array, ArrayLibrary
+from lcm.model.inputs import EDGE_FEATURES, WHOLE_FEATURES, Inputs
 from lcm.model.priors import Terms
 from lcm.model.setting import EXPERTS, Tokens
 
@@ -20,24 +23,20 @@ FAMILIES = ("tuned", "gemm", "older", "generic", "special", "direct", "looped")
 
 _TERMS = len(Terms._fields)
 _GAP_MS = 0.001
-_WHOLE_FEATURES = 3
 _MOST_SLOWDOWN = 0.25
 
 
 class _Heads(NamedTuple):
-    terms: Tensor
-    family_logits: Tensor
-    family_shifts: Tensor
-    workspace: Tensor
-    spread: Tensor
-    cache_reach: Tensor
+    terms: Array
+    family_logits: Array
+    family_shifts: Array
+    workspace: Array
+    spread: Array
+    cache_reach: Array
 
 
-_HEAD_SIZES = (_TERMS, len(FAMILIES), len(FAMILIES), 2, 1, 1)
-_HEADS = sum(_HEAD_SIZES)
-
-Propagate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""(senders, sites, edge index, edges) to the sum of the messages at each site."""
+_HEAD_ENDS = (0, *accumulate([_TERMS, len(FAMILIES), len(FAMILIES), 2, 1, 1]))
+_HEADS = _HEAD_ENDS[-1]
 
 
 @dataclass(frozen=True)
@@ -51,196 +50,209 @@ class Shape:
     context_width: int = 24
     message_passing: bool = True
 
+    def layers(self) -> dict[str, tuple[int, int, int]]:
+        """The experts, inputs and outputs of each linear layer."""
+        experts, width, context = len(EXPERTS), self.width, self.context_width
+        return {
+            "entry": (experts, self.features, width),
+            **{f"hidden.{depth}": (experts, width, width) for depth in range(self.depth)},
+            "heads": (experts, width, _HEADS),
+            "context": (1, context, _TERMS + 1),
+            "slowdown": (1, WHOLE_FEATURES, 1),
+            "listener": (experts, width, 2 * context),
+            "sender": (1, self.summary_features, context),
+            "edge": (1, EDGE_FEATURES, context),
+            "update": (1, context + WHOLE_FEATURES, context),
+        }
+
+    def sizes(self) -> dict[str, tuple[int, ...]]:
+        """Of every weight. `whitening` maps each expert's training ops to embeddings of unit covariance."""
+        sizes = {"tokens": (self.tokens, self.width + _HEADS), "log_gap": (1,)}
+        for name, (experts, inputs, outputs) in self.layers().items():
+            sizes |= {f"{name}.weight": (experts, inputs, outputs), f"{name}.bias": (experts, 1, outputs)}
+        sizes["whitening"] = (len(EXPERTS), self.width, self.width)
+        return {name: (self.members, *size) for name, size in sizes.items()}
+
 
 class Output(NamedTuple):
-    """Each is (members, sites, ...)."""
+    """Each is (members, sites), unless it says otherwise."""
 
-    time_ms: Tensor
-    alone_ms: Tensor
+    time_ms: Array
+    alone_ms: Array
     """Without its neighbours."""
-    floor_ms: Tensor
-    family_logits: Tensor
-    family_shifts: Tensor
-    """How much longer each family would take than `time_ms`, as the log of the time above the floor."""
-    idle_ms: Tensor
+    floor_ms: Array
+    idle_ms: Array
     """What a step takes beyond the kernel's profiled time: the gap before it, and a clock that has sunk."""
-    workspace_bytes: Tensor
-    log_spread: Tensor
+    workspace_bytes: Array
+    log_spread: Array
     """The error that training met on ops like it. Calibration turns this into an interval."""
-    embedding: Tensor
-    """(members, ops, width)."""
-    departure: Tensor
-    """How far the corrections that few labels constrain are from none. Training keeps it small."""
+    family_chances: Array
+    """(families, members, sites)."""
+    family_shifts: Array
+    """Likewise: how much longer each family would take, as the log of the time above the floor."""
+    embeddings: dict[int, Array]
+    """By expert, (members, its ops, width)."""
+    departure: Array
+    """One number: how far the corrections that few labels constrain are from none."""
 
 
-class Linears(nn.Module):
-    """A linear layer for each member and expert."""
+@dataclass(frozen=True, eq=False)
+class Gnn:
+    """An ensemble's weights, as NumPy arrays or, while it is trained, as tensors."""
 
-    def __init__(self, members: int, experts: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
-        super().__init__()
-        weight = torch.empty(members, experts, inputs, outputs)
-        if not weight.is_meta:  # Arithmetic on a meta tensor imports torch._dynamo, which takes seconds.
-            weight = weight.uniform_(-1, 1) * gain * inputs**-0.5
-        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(torch.zeros(members, experts, 1, outputs))
+    shape: Shape
+    weights: Mapping[str, Array]
+    lib: ArrayLibrary = NUMPY
 
-    def forward(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """`parts` has each expert's (members, rows, inputs)."""
-        layers = zip(parts, self.weight.unbind(1), self.bias.unbind(1), strict=True)
-        return [torch.baddbmm(bias, rows, weight) for rows, weight, bias in layers]
-
-    def one(self, rows: Tensor) -> Tensor:
-        return self([rows.expand(len(self.weight), -1, -1)])[0]
-
-
-def message(sender: Tensor, site: Tensor, edge: Tensor) -> Tensor:
-    return functional.silu(sender + site + edge)
-
-
-def scatter_messages(senders: Tensor, sites: Tensor, index: Tensor, edges: Tensor) -> Tensor:
-    """The sum that `training.propagation` takes, without the seconds that its import costs."""
-    sent = message(senders.index_select(1, index[0]), sites.index_select(1, index[1]), edges)
-    return torch.zeros_like(sites).index_add_(1, index[1], sent)
-
-
-class Gnn(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
-        members, experts, width, context = shape.members, len(EXPERTS), shape.width, shape.context_width
-        # A token shifts its expert's first layer, and the heads directly. Token 0 is the unknown one.
-        self.tokens = nn.Parameter(torch.zeros(members, shape.tokens, width + _HEADS))
-        self.entry = Linears(members, experts, shape.features, width)
-        self.hidden = nn.ModuleList(Linears(members, experts, width, width) for _ in range(shape.depth))
-        # These start at zero, so that an untrained network gives the priors.
-        self.heads = Linears(members, experts, width, _HEADS, gain=0)
-        self.context = Linears(members, 1, context, _TERMS + 1, gain=0)
-        self.slowdown = Linears(members, 1, _WHOLE_FEATURES, 1, gain=0)
-        self.log_gap = nn.Parameter(torch.zeros(members, 1))
-
-        self.listener = Linears(members, experts, width, 2 * context)
-        self.sender = Linears(members, 1, shape.summary_features, context)
-        self.edge = Linears(members, 1, EDGE_FEATURES, context)
-        self.update = Linears(members, 1, context + _WHOLE_FEATURES, context)
-        # For each expert, the map under which the embeddings of its training ops have unit covariance.
-        self.whitening: Tensor
-        self.register_buffer("whitening", torch.zeros(members, experts, width, width))
-
-    @staticmethod
-    def of(shape: Shape, state: dict[str, Tensor]) -> "Gnn":
-        """The frozen network with these weights. Building it draws no random numbers."""
-        with torch.device("meta"):
-            network = Gnn(shape)
-        network.load_state_dict(state, assign=True)
-        return network.requires_grad_(False).eval()
+    def __post_init__(self) -> None:
+        if {name: tuple(each.shape) for name, each in self.weights.items()} != self.shape.sizes():
+            raise ValueError("its weights do not have the sizes that it states")
 
     @staticmethod
     def join(members: Sequence["Gnn"]) -> "Gnn":
-        states = [member.state_dict() for member in members]
-        state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
-        return Gnn.of(replace(members[0].shape, members=len(state["tokens"])), state)
+        weights = {
+            name: np.concatenate([each.weights[name] for each in members]) for name in members[0].weights
+        }
+        return Gnn(replace(members[0].shape, members=len(weights["tokens"])), weights)
 
     def member(self, index: int) -> "Gnn":
-        state = {name: each[index : index + 1].clone() for name, each in self.state_dict().items()}
-        return Gnn.of(replace(self.shape, members=1), state)
+        weights = {name: each[index : index + 1] for name, each in self.weights.items()}
+        return Gnn(replace(self.shape, members=1), weights)
 
-    def forward(self, inputs: Inputs, propagate: Propagate = scatter_messages) -> Output:
-        op, sites = inputs.sites["op"], inputs.sites
-        embedding, raw_heads, listeners = self._encode(inputs)
-        heads = _Heads(*raw_heads.index_select(1, op).split(_HEAD_SIZES, -1))
+    def __call__(self, inputs: Inputs) -> Output:
+        lib, xp, op, sites = self.lib, self.lib.xp, inputs.sites["op"], inputs.sites
+        embeddings = self._embed(inputs)
+        heads = self._heads(inputs, embeddings)
         ops = {name: column[op] for name, column in inputs.ops.items() if name != "features"}
-        on_gpu = ops["expert"] != EXPERTS.index("cpu")
+        least_ms, expected_ms, input_shares, input_slack = (
+            lib.channels_first(each)[:, None]
+            for each in (ops["least_ms"], ops["expected_ms"], ops["input_shares"], sites["slack"])
+        )
 
         # The library chooses a family of kernels, and the network can be unsure which.
-        shifts = bounded(heads.family_shifts, 5) * ops["cliff_depth"][:, None]
-        shift = (heads.family_logits.softmax(-1) * shifts).sum(-1)
+        chances, shifts = (
+            lib.softmax(heads.family_logits),
+            bounded(xp, heads.family_shifts, 5) * ops["cliff_depth"],
+        )
+        shift = (chances * shifts).sum(0)
 
-        def time_ms(logits: Tensor, cached: Tensor) -> tuple[Tensor, Tensor]:
-            least = ops["least_ms"]
-            floor = pace_ms(least, cached.detach())
-            above = pace_ms(least + (ops["expected_ms"] - least) * bounded(logits, 6).exp(), cached) - floor
-            return floor + above.clamp_min(1e-9) * shift.exp(), floor
+        def time_ms(logits: Array, cached: Array) -> tuple[Array, Array]:
+            """With its floor. Each term is scaled only in so far as it lies above its least value."""
+            floor = pace_ms(lib, least_ms, lib.detach(cached))
+            pace = pace_ms(lib, least_ms + (expected_ms - least_ms) * xp.exp(bounded(xp, logits, 6)), cached)
+            return floor + lib.at_least(pace - floor, 1e-9) * xp.exp(shift), floor
 
-        reach = bounded(heads.cache_reach, 1.5)
-        cached = cached_share(ops["slack"] + reach[..., 0])
+        reach = bounded(xp, heads.cache_reach[0], 1.5)
+        cached = cached_share(xp, ops["slack"] + reach)
         alone_ms, floor_ms = time_ms(heads.terms, cached)
-        site_ms, context = alone_ms, torch.zeros_like(alone_ms)[..., None]
+        site_ms, context = alone_ms, 0 * reach
         if self.shape.message_passing:
-            context = self._context(inputs, listeners.index_select(1, op), propagate)
-            shares = ops["input_shares"]
-            cached = (shares * cached_share(sites["slack"] + reach)).sum(-1) + (1 - shares.sum(-1)) * cached
+            context = self._context(inputs, embeddings)
+            cached = cached + (input_shares * (cached_share(xp, input_slack + reach) - cached)).sum(0)
             # Only the clock changes the rate of a GPU's matrix units, and not by much.
-            compute = context[..., :1] * torch.where(on_gpu, 0.15, 1.0)[:, None]
-            site_ms, floor_ms = time_ms(heads.terms + torch.cat([compute, context[..., 1:-1]], -1), cached)
-            site_ms = floor_ms + (site_ms - floor_ms) * context[..., -1].mul(0.3).exp()
+            compute = context[:1] * (1 - 0.85 * ops["on_gpu"])
+            site_ms, floor_ms = time_ms(heads.terms + xp.concatenate([compute, context[1:-1]]), cached)
+            site_ms = floor_ms + (site_ms - floor_ms) * xp.exp(0.3 * context[-1])
 
-        slowdown = _MOST_SLOWDOWN * torch.sigmoid(self.slowdown.one(sites["whole"])[..., 0] - 2.5)
-        gaps_ms = _GAP_MS * bounded(self.log_gap, 1).exp() * ops["launches"]
-        scale, extra = (heads.workspace * (ops["learns_workspace"] & sites["leads"])[:, None]).unbind(-1)
-        workspace = sites["workspace_bytes"] * bounded(scale, 4).exp() + ops["moved_bytes"] * dead_zone(extra)
+        slowdown = _MOST_SLOWDOWN * sigmoid(xp, self._linear("slowdown", sites["whole"])[..., 0] - 2.5)
+        gaps_ms = _GAP_MS * xp.exp(bounded(xp, self.weights["log_gap"], 1)) * ops["launches"]
+        scale, extra = heads.workspace * (ops["learns_workspace"] * sites["leads"])
+        workspace = sites["workspace_bytes"] * xp.exp(bounded(xp, scale, 4))
         return Output(
             time_ms=site_ms,
             alone_ms=alone_ms,
             floor_ms=floor_ms,
-            family_logits=heads.family_logits,
-            family_shifts=shifts - shift[..., None],
-            idle_ms=gaps_ms + site_ms * slowdown * (sites["in_step"] & on_gpu),
-            workspace_bytes=workspace,
-            log_spread=bounded(heads.spread[..., 0], 3) - 2.5,
-            embedding=embedding,
-            departure=(on_gpu * (4 * scale.abs() + 4 * extra.square())).mean() + context.square().mean(),
+            idle_ms=gaps_ms + site_ms * slowdown * (sites["in_step"] * ops["on_gpu"]),
+            workspace_bytes=workspace + ops["moved_bytes"] * dead_zone(lib, extra),
+            log_spread=bounded(xp, heads.spread[0], 3) - 2.5,
+            family_chances=chances,
+            family_shifts=shifts - shift,
+            embeddings=embeddings,
+            departure=4 * (ops["on_gpu"] * (abs(scale) + extra * extra)).mean() + (context * context).mean(),
         )
 
-    def novelty(self, inputs: Inputs, embedding: Tensor) -> Tensor:
+    def novelty(self, embeddings: dict[int, np.ndarray]) -> np.ndarray:
         """(members, ops): how far each op reaches into directions that the training ops leave empty."""
-        parts = zip(embedding.split(inputs.expert_sizes, 1), self.whitening.unbind(1), strict=True)
-        return torch.cat([(rows @ whitening).square().mean(-1).sqrt() for rows, whitening in parts], 1)
+        whitened = [rows @ self.weights["whitening"][:, expert] for expert, rows in embeddings.items()]
+        squares = [np.einsum("mow,mow->mo", rows, rows) for rows in whitened]
+        return np.sqrt(np.concatenate(squares, 1) / self.shape.width)
 
-    def _encode(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        """Each op's last hidden state, its heads, and what it hears its neighbours with."""
-        sizes, group, width = inputs.expert_sizes, inputs.ops["group"], self.shape.width
-        vectors = [
-            functional.embedding_bag(inputs.tokens, each, mode="sum", padding_idx=0) for each in self.tokens
-        ]
-        shifts, direct = torch.stack(vectors).index_select(1, group).split([width, _HEADS], -1)
-        entered = self.entry(inputs.ops["features"].expand(len(self.tokens), -1, -1).split(sizes, 1))
-        states = [functional.silu(a + b) for a, b in zip(entered, shifts.split(sizes, 1), strict=True)]
-        for layer in self.hidden:
-            states = [a + functional.silu(b) for a, b in zip(states, layer(states), strict=True)]
+    def _embed(self, inputs: Inputs) -> dict[int, Array]:
+        """Each expert is a residual network, whose first layer the ops' tokens shift."""
+        lib, shifts = self.lib, self._token_vectors(inputs, slice(self.shape.width))
+        embeddings = {}
+        for expert, rows in inputs.experts.items():
+            state = self._linear("entry", inputs.ops["features"][rows], expert)
+            state = lib.silu(state + lib.take(shifts, inputs.ops["group"][rows]))
+            for depth in range(self.shape.depth):
+                state = state + lib.silu(self._linear(f"hidden.{depth}", state, expert))
+            embeddings[expert] = state
+        return embeddings
+
+    def _heads(self, inputs: Inputs, embeddings: dict[int, Array]) -> _Heads:
+        """For each site. The tokens shift the heads directly too."""
+        lib, group = self.lib, inputs.ops["group"]
+        heads = self._by_expert("heads", embeddings) + lib.take(
+            self._token_vectors(inputs, slice(-_HEADS, None)), group
+        )
         # A kernel whose token never moved from zero is one that training never met. It stays near its prior.
-        met = self.tokens[:, inputs.tokens[:, Tokens._fields.index("variant")], :1][:, group] != 0
-        heads = (torch.cat(self.heads(states), 1) + direct) * torch.where(met, 1.0, 0.5)
-        embedding = heads[..., :0] if self.training else torch.cat(states, 1)
-        return embedding, heads, torch.cat(self.listener(states), 1)
+        variant = lib.take(self.weights["tokens"], inputs.tokens[:, Tokens._fields.index("variant")])[..., :1]
+        heads = lib.xp.where(lib.take(variant, group) != 0, heads, 0.5 * heads)
+        by_site = lib.channels_first(lib.take(heads, inputs.sites["op"]))
+        return _Heads(*(by_site[start:end] for start, end in pairwise(_HEAD_ENDS)))
 
-    def _context(self, inputs: Inputs, listeners: Tensor, propagate: Propagate) -> Tensor:
+    def _context(self, inputs: Inputs, embeddings: dict[int, Array]) -> Array:
         """What a site's neighbours and its step as a whole do to each of its terms, and to all of them."""
-        hearing, state = listeners.chunk(2, -1)
-        senders, edges = self.sender.one(inputs.senders), self.edge.one(inputs.edges)
-        gathered = propagate(senders, hearing.contiguous(), inputs.edge_index, edges)
-        whole = inputs.sites["whole"].expand(len(gathered), -1, -1)
-        state = functional.silu(state + self.update.one(torch.cat([gathered, whole], -1)))
-        return bounded(self.context.one(state), 1.5) * inputs.sites["in_step"][:, None]
+        lib, sites, width = self.lib, inputs.sites, self.shape.context_width
+        listeners = self._by_expert("listener", embeddings)
+        hearing, state = (lib.take(listeners[..., at : at + width], sites["op"]) for at in (0, width))
+        senders, edges = self._linear("sender", inputs.senders), self._linear("edge", inputs.edges)
+        gathered = lib.sum_messages(senders, hearing, inputs.edge_index, edges)
+        update = self.weights["update.weight"][:, 0]
+        state = state + gathered @ update[:, :width] + sites["whole"] @ update[:, width:]
+        context = self._linear("context", lib.silu(state + self.weights["update.bias"][:, 0]))
+        return bounded(lib.xp, lib.channels_first(context), 1.5) * sites["in_step"]
+
+    def _token_vectors(self, inputs: Inputs, part: slice) -> Array:
+        """(members, groups, part): the sum of each group's tokens. The unknown token, 0, adds nothing."""
+        vectors: Any = self.lib.take(self.weights["tokens"], inputs.tokens)[..., part]
+        return (vectors * (inputs.tokens != 0)[..., None]).sum(2)
+
+    def _by_expert(self, layer: str, embeddings: dict[int, Array]) -> Array:
+        return self.lib.xp.concatenate(
+            [self._linear(layer, rows, expert) for expert, rows in embeddings.items()], 1
+        )
+
+    def _linear(self, layer: str, rows: Array, expert: int = 0) -> Array:
+        result = rows @ self.weights[f"{layer}.weight"][:, expert]
+        result += self.weights[f"{layer}.bias"][:, expert]
+        return result
 
 
-def pace_ms(terms: Tensor, cached: Tensor) -> Tensor:
+def pace_ms(lib: ArrayLibrary, terms: Array, cached: Array) -> Array:
     """The busiest of the three resources sets a kernel's pace. Launches and helper kernels come on top."""
-    compute, memory, cache, lanes, extra, launch = terms.unbind(-1)
+    compute, memory, cache, lanes, extra, launch = terms
     memory = memory + (cache - memory) * cached
-    busiest = torch.maximum(torch.maximum(compute, memory), lanes).detach()
-    cubes = (compute / busiest).pow(3) + (memory / busiest).pow(3) + (lanes / busiest).pow(3)
-    return launch + busiest * (cubes.log() / 3).exp() + extra * (1 - 0.5 * cached)
+    # A soft maximum: the cube root of the sum of the cubes. Shares of the busiest cannot overflow.
+    busiest = lib.detach(lib.xp.maximum(lib.xp.maximum(compute, memory), lanes))
+    cubes = sum(share * share * share for share in (compute / busiest, memory / busiest, lanes / busiest))
+    return launch + busiest * cubes ** (1 / 3) + extra * (1 - 0.5 * cached)
 
 
-def cached_share(slack: Tensor) -> Tensor:
+def cached_share(xp: Any, slack: Array) -> Array:
     """How much of a tensor is still in the cache, from the octaves by which the cache is large enough."""
-    return torch.sigmoid(2.5 * (slack - 0.3))
+    return sigmoid(xp, 2.5 * (slack - 0.3))
 
 
-def bounded(logit: Tensor, bound: float) -> Tensor:
-    return bound * torch.tanh(logit / bound)
+def sigmoid(xp: Any, logit: Array) -> Array:
+    return 0.5 + 0.5 * xp.tanh(0.5 * logit)
 
 
-def dead_zone(logit: Tensor) -> Tensor:
+def bounded(xp: Any, logit: Array, bound: float) -> Array:
+    return bound * xp.tanh(logit / bound)
+
+
+def dead_zone(lib: ArrayLibrary, logit: Array) -> Array:
     """Exactly 0 for most ops, which need no workspace, yet with a gradient that can leave 0."""
-    value = (logit - 0.05).clamp(0, 16)
-    return value.detach() + (logit - logit.detach()) * torch.where(value > 0, 1.0, 0.3)
+    value, zero = lib.detach(logit - 0.05).clip(0, 16), logit - lib.detach(logit)
+    return value + lib.xp.where(value > 0, zero, 0.3 * zero)

@@ -66,10 +66,12 @@ def cliff_depth(expert: str, step: Step) -> float:
     return float(expert in ("matmul", "attention"))
 
 
-def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
-    """(ops, terms) twice: the least that each term can be, and what it is expected to be."""
+def term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
+    """(terms, ops) twice: the least that each term can be, and what it is expected to be.
+
+    `plain` marks the ops that compute in fp32 without tensor cores.
+    """
     device, rates = setting.device, rates_of(setting.device)
-    plain = precisions == "fp32"
     # Boost clocks pass the datasheet's. Winograd and FFT convolutions skip most of the multiplies.
     least_compute = np.where((c.is_convolution > 0) & (c.window > 1) & plain, 0.2, 0.8)
     least_memory = np.where(c.is_fused > 0, 0.6, 0.9)
@@ -86,7 +88,7 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
     if device.kind == "cpu":  # its rates come from a short probe, and are no hard limit
         least_compute, least_memory = least_compute / 4, least_memory / 4
     else:
-        expected = _on_a_gpu(expected, c, precisions, device)
+        expected = _on_a_gpu(expected, c, plain, device)
         if (attention := c.is_flash + c.is_efficient + c.is_cudnn_attention > 0).any():
             expected = Terms(*np.where(attention, _attention(expected, c, device), expected))
     least = Terms(
@@ -97,7 +99,7 @@ def term_bounds(c: Columns, precisions: np.ndarray, setting: Setting) -> tuple[n
         extra=transfer_ms + latency_ms / 2,
         launch=launch_ms / 4,
     )
-    return np.array(least, "f4").T, np.array(expected, "f4").T
+    return np.array(least, "f4"), np.array(expected, "f4")
 
 
 def formula_ms(roofline_ms: np.ndarray) -> np.ndarray:
@@ -105,9 +107,9 @@ def formula_ms(roofline_ms: np.ndarray) -> np.ndarray:
     return LAUNCH_MS + 1.5 * roofline_ms
 
 
-def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSpec) -> Terms:
+def _on_a_gpu(terms: Terms, c: Columns, plain: np.ndarray, device: DeviceSpec) -> Terms:
     """What is known of how torch's and cuDNN's kernels fall short of the peak rates."""
-    plain, convolution = precisions == "fp32", c.is_convolution > 0
+    convolution = c.is_convolution > 0
     dense = convolution & (c.is_depthwise == 0) & ~plain
     unaligned = c.alignment_bytes < 16
     old = ~plain & ((unaligned & ~convolution) | (dense & (c.batch > 1)))
@@ -121,7 +123,7 @@ def _on_a_gpu(terms: Terms, c: Columns, precisions: np.ndarray, device: DeviceSp
     clock_ms = 128 * device.processors / rates_of(device).lane_ops
     return terms._replace(
         compute=compute_ms,
-        lanes=np.max([terms.lanes * _depthwise_factor(c), c.block_ms, c.blocks * clock_ms], 0),
+        lanes=np.maximum(terms.lanes * _depthwise_factor(c), np.maximum(c.block_ms, c.blocks * clock_ms)),
         extra=terms.extra * np.where(as_matmul, 0.3, 1) + reordered * 2 * c.memory_ms,
         launch=terms.launch + (2 * reordered + _looping(c) * c.batch) * LAUNCH_MS,
     )
@@ -183,5 +185,5 @@ def _waste(c: Columns) -> np.ndarray:
     padded = padding(c.height, np.where(attention, 64, 32)) * padding(inner, np.where(attention, 32, 8))
     padded *= np.where(attention, padding(c.depth, 64), padding(c.breadth, 32))
     splits = np.where(attention, 1, np.maximum(c.depth / 2048, 1))
-    fill = np.where(c.waves[:, 0] < 1, np.minimum(c.waves[:, 0] * splits, 1), c.wave_fill[:, 0])
+    fill = np.where(c.waves[0] < 1, np.minimum(c.waves[0] * splits, 1), c.wave_fill[0])
     return (padded / np.sqrt(fill)).clip(1, 32)

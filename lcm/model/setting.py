@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from lcm.analytic.work import Work
@@ -20,8 +20,7 @@ _ENGINE_VARIANTS = ("matmul.quantized", "matmul.experts", "attention.prefill", "
 _SAME_DEVICE = {"cpu": math.log(1.5), "cuda": math.log(1.1)}
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     device: DeviceSpec
     step: Step
     torch_version: str | None = None

@@ -1,157 +1,189 @@
-"""A graph's kernels and the edges between them, with repeats folded together.
+"""The kernels of graphs and the edges between them, with repeats folded together.
 
 A kernel has four neighbours: the kernel before it, the writers of its two largest inputs, and the first
 reader of its result. Kernels with the same op and the same neighbours get the same answer from the network,
 so they form one *site* and are computed once. A transformer's forty layers fold into one.
+
+Many graphs are laid end to end and worked on as one, since each NumPy call has a price of its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from lcm.analytic.work import work_of
-from lcm.analytic.work.parts import parts_of
 from lcm.graph import Graph, Op
-from lcm.graph.kinds import COLLECTIVE_PREFIX
-from lcm.graph.op import per_op
+from lcm.model.kernels import ABSENT, kernels_of
 
-ABSENT = -1
 EDGES = 4
 
 # The columns of `Structure.sites`.
 OP, NEIGHBOURS, DISTANCES, CALL = 0, slice(1, 5), slice(5, 7), 7
-_READER = 4
 
 # Reuse distances count half-octaves of bytes. No cache is told apart outside 128 KiB to 1 GiB.
 _NEAREST, _FARTHEST = 34, 60
+_FAR_BYTES = 2**31
+
+# What a kernel does to a storage, in the order in which it happens.
+_READS_FIRST, _READS_SECOND, _TOUCHES, _WRITES = range(4)
 
 
 @dataclass(frozen=True)
 class Structure:
+    """Of one graph. Graphs that were taken together share their `calls` and their `ops`."""
+
     calls: list[Op]
-    """The graph's distinct ops, views included."""
-    node_calls: np.ndarray
+    """The distinct ops of the nodes, views included."""
     ops: list[Op]
-    """The distinct parts of those that launch kernels."""
+    """The distinct ops of the kernels."""
     sites: np.ndarray
     """(sites, 8): the op, its neighbours, and its two inputs' reuse distances. The last is the call whose
     workspace the site answers for, which only one of a call's parts does."""
     kernel_nodes: np.ndarray
     """The node of each kernel, in order."""
     kernel_sites: np.ndarray
-    syncs: list[int]
-    collectives: list[int]
 
 
-class _Part(NamedTuple):
-    """Its operands are given as places in the node's inputs followed by its outputs."""
+class _Kernels(NamedTuple):
+    node: np.ndarray
+    op: np.ndarray
+    moved_bytes: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    leads: np.ndarray
 
-    op: Op
-    moved_bytes: int
-    first: int
-    second: int
-    leads: bool
 
-
-def structure_of(graph: Graph, *, split: bool) -> Structure:
+def structures_of(graphs: Sequence[Graph], *, split: bool) -> list[Structure]:
     """With `split`, an op that a GPU runs as several calls has a kernel for each."""
-    calls: dict[Op, int] = {}
-    ops: dict[Op, int] = {}
-    known: dict[int, tuple[int, list[tuple[int, _Part]]]] = {}  # by identity, which is quicker than a hash
-    touched_at = [ABSENT] * len(graph.storages)
-    writer: list[list[int] | None] = [None] * len(graph.storages)
-    kernels: list[list[int]] = []
-    node_calls, kernel_nodes, syncs, collectives = [], [], [], []
-    clock, previous = 0, ABSENT
-
-    for index, node in enumerate(graph.nodes):
-        op = node.op
-        if (entry := known.get(id(op))) is None:
-            found = [(ops.setdefault(each.op, len(ops)), each) for each in (_split if split else _whole)(op)]
-            entry = known[id(op)] = calls.setdefault(op, len(calls)), found
-        call, parts = entry
-        node_calls.append(call)
-        if node.sync:
-            syncs.append(index)
-        if not parts:
-            if op.name.startswith(COLLECTIVE_PREFIX):
-                collectives.append(index)
-            continue
-        operands = node.inputs + node.outputs
-        written = node.written
-        for row, (_, moved_bytes, first, second, leads) in parts:
-            kernel = [row, previous, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, call if leads else ABSENT]
-            for slot, place in ((2, first), (3, second)):
-                if place != ABSENT:
-                    storage = operands[place]
-                    if source := writer[storage]:
-                        kernel[slot] = source[OP]
-                        if source[_READER] == ABSENT:
-                            source[_READER] = row
-                    if touched_at[storage] != ABSENT:
-                        kernel[slot + 3] = _distance(clock - touched_at[storage])
-                    touched_at[storage] = clock
-            if leads:
-                for storage in node.inputs:
-                    touched_at[storage] = clock
-                for storage in written:
-                    touched_at[storage], writer[storage] = clock, kernel
-            kernels.append(kernel)
-            kernel_nodes.append(index)
-            clock += moved_bytes
-            previous = row
-
-    sites: dict[tuple[int, ...], int] = {}
-    kernel_sites = [sites.setdefault(tuple(kernel), len(sites)) for kernel in kernels]
-    table = np.array(list(sites), dtype=np.int32).reshape(-1, CALL + 1)
-    if len(kernels) > 1:  # what is read for the first time was last read one whole step ago
-        table[:, DISTANCES][table[:, DISTANCES] == ABSENT] = _distance(clock)
-    ids, at = np.array([kernel_nodes, kernel_sites], np.int32)
-    return Structure(
-        list(calls), np.array(node_calls, np.int32), list(ops), table, ids, at, syncs, collectives
-    )
-
-
-def largest_inputs(op: Op) -> list[tuple[int, int]]:
-    """(bytes, index) of the op's two largest inputs, padded with (0, ABSENT)."""
-    # Of a convolution's input and weight, the gradient of one reads only the other.
-    work = work_of(op)
-    unread = {"fprop": 1, "dgrad": 1, "wgrad": 2}.get(work.detail) if work.backward else None
-    sizes = [
-        (spec.touched_bytes, index)
-        for index, spec in enumerate(op.inputs)
-        if not spec.host and index != unread
+    numbers: dict[Op, int] = {}
+    node_calls = [
+        np.array([numbers.setdefault(op, len(numbers)) for op in graph.nodes.ops], np.int32)[graph.nodes.op]
+        for graph in graphs
     ]
-    return [*sorted(sizes, key=lambda pair: -pair[0]), (0, ABSENT), (0, ABSENT)][:2]
+    calls, call = list(numbers), np.concatenate(node_calls)
+    ops, kernels = _kernels(calls, call, split)
+    first_node = np.cumsum([0, *map(len, graphs)])
+    graph = np.searchsorted(first_node, kernels.node, "right") - 1
+    first_kernel = np.searchsorted(kernels.node, first_node)
+
+    neighbours, distances = _edges(kernels, *_accesses(graphs, calls, call, kernels))
+    neighbours[0, np.diff(graph, prepend=-1) > 0] = ABSENT
+    # What is read for the first time was last read one whole step ago.
+    whole_step = np.where(
+        np.diff(first_kernel) > 1, _distance(np.bincount(graph, kernels.moved_bytes, len(graphs))), ABSENT
+    )
+    table = np.empty((len(graph), 1 + CALL + 1), ">i4")  # Big-endian, so that rows sort as their bytes do.
+    table.T[:] = [
+        graph,
+        kernels.op,
+        *np.where(neighbours == ABSENT, ABSENT, kernels.op[neighbours]),
+        *np.where(distances == ABSENT, whole_step[graph], distances),
+        np.where(kernels.leads, call[kernels.node], ABSENT),
+    ]
+    _, example, site = np.unique(table.view(f"V{table.itemsize * table.shape[1]}")[:, 0], True, True)
+    sites, first_site = (
+        table[example, 1:].astype(np.int32),
+        np.searchsorted(graph[example], range(len(graphs) + 1)),
+    )
+    nodes, site = (
+        (kernels.node - first_node[graph]).astype(np.int32),
+        (site - first_site[graph]).astype(np.int32),
+    )
+    return [
+        Structure(calls, ops, sites[low:high], nodes[start:end], site[start:end])
+        for (low, high), (start, end) in zip(
+            pairwise(first_site.tolist()), pairwise(first_kernel.tolist()), strict=True
+        )
+    ]
 
 
-@per_op
-def _whole(op: Op) -> tuple[_Part, ...]:
-    work = work_of(op)
-    tensors = (*op.inputs, *op.outputs)
-    if work.kind in ("view", "collective") or (tensors and all(spec.host for spec in tensors)):
-        return ()
-    (_, first), (_, second) = largest_inputs(op)
-    return (_Part(op, work.moved_bytes, first, second, True),)
+def starts(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum() - counts
 
 
-@per_op
-def _split(op: Op) -> tuple[_Part, ...]:
-    if not _whole(op) or (parts := parts_of(op)) == (op,):
-        return _whole(op)
-    lead = next((part for part in parts if part.name == op.name), parts[-1])
-    found = []
-    for part in parts:
-        (own,) = _whole(part) or _whole(op)
-        if part.mutates:  # the bias, which is added to the result
-            own = own._replace(first=len(op.inputs), second=ABSENT)
-        elif part.name == "aten.clone":
-            own = own._replace(first=op.inputs.index(part.inputs[0]))
-        found.append(own._replace(leads=part is lead))
-    return tuple(found)
+def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges that begin at `first` and have so many numbers, one after another."""
+    return (first - starts(counts)).repeat(counts) + np.arange(counts.sum())
 
 
-def _distance(between_bytes: int) -> int:
-    half_octaves = (between_bytes * between_bytes).bit_length()
-    return _NEAREST if half_octaves < _NEAREST else _FARTHEST if half_octaves > _FARTHEST else half_octaves
+def _kernels(calls: list[Op], call: np.ndarray, split: bool) -> tuple[list[Op], _Kernels]:
+    """The distinct ops of the kernels, and every kernel in the order of its launch."""
+    numbers: dict[Op, int] = {}
+    by_call = [kernels_of(op, split=split) for op in calls]
+    rows = [
+        (numbers.setdefault(op, len(numbers)), min(moved_bytes, _FAR_BYTES), first, second, leads)
+        for op, moved_bytes, first, second, leads in chain(*by_call)
+    ]
+    counts = np.array([*map(len, by_call)], int)
+    parts = (
+        np.fromiter(chain(*rows), int).reshape(-1, 5).T.take(ranges(starts(counts)[call], counts[call]), 1)
+    )
+    return list(numbers), _Kernels(np.arange(len(call)).repeat(counts[call]), *parts)
+
+
+def _accesses(
+    graphs: Sequence[Graph], calls: list[Op], call: np.ndarray, kernels: _Kernels
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The storage, the kernel and the kind of each access to memory, sorted in that order."""
+    first_storage = np.cumsum([0, *(len(graph.storages) for graph in graphs)]).tolist()
+    storages = np.concatenate([graph.nodes.operands + first for graph, first in zip(graphs, first_storage)])  # noqa: B905
+    kinds = [_operand_kinds(op) for op in calls]
+    arity = np.array([*map(len, kinds)], int)
+    first_operand = starts(arity[call])[kernels.node]
+
+    leading, (first, second) = (
+        kernels.leads.nonzero()[0],
+        ((each != ABSENT).nonzero()[0] for each in (kernels.first, kernels.second)),
+    )
+    own_call = call[kernels.node[leading]]
+    counts = arity[own_call]
+    places = [
+        (first_operand + kernels.first)[first],
+        (first_operand + kernels.second)[second],
+        ranges(first_operand[leading], counts),
+    ]
+    kind = np.frombuffer(b"".join(kinds), np.int8)[ranges(starts(arity)[own_call], counts)]
+    events = np.concatenate(
+        [4 * first + _READS_FIRST, 4 * second + _READS_SECOND, 4 * leading.repeat(counts) + kind]
+    )
+    events |= storages[np.concatenate(places)].astype(int) << 32
+    events.sort()
+    return events >> 32, events >> 2 & 2**30 - 1, events & 3
+
+
+def _operand_kinds(op: Op) -> bytearray:
+    kinds = bytearray([_TOUCHES] * len(op.inputs) + [_WRITES] * len(op.outputs))
+    for output, _ in op.aliases:
+        kinds[len(op.inputs) + output] = _TOUCHES
+    for index in op.mutates:
+        kinds[index] = _WRITES
+    return kinds
+
+
+def _edges(
+    kernels: _Kernels, storage: np.ndarray, kernel: np.ndarray, kind: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """(4, kernels): each kernel's neighbours. (2, kernels): the reuse distances of its two inputs."""
+    count, reads = len(kernels.node), (kind <= _READS_SECOND).nonzero()[0]
+    neighbours, distances = np.full((EDGES, count), ABSENT), np.full((2, count), ABSENT)
+    neighbours[0] = np.arange(count) - 1
+
+    last_write = np.maximum.accumulate(np.where(kind == _WRITES, np.arange(len(kind)), -1))[reads]
+    is_fed = (last_write >= 0) & (storage[last_write] == storage[reads])
+    writer, reader = kernel[last_write[is_fed]], kernel[reads[is_fed]]
+    neighbours[1 + kind[reads[is_fed]], reader] = writer
+    first_reader = np.full(count, count)
+    np.minimum.at(first_reader, writer, reader)
+    neighbours[3] = np.where(first_reader < count, first_reader, ABSENT)
+
+    again = reads[(reads > 0) & (storage[reads - 1] == storage[reads])]
+    clock = starts(kernels.moved_bytes)
+    distances[kind[again], kernel[again]] = _distance(clock[kernel[again]] - clock[kernel[again - 1]])
+    return neighbours, distances
+
+
+def _distance(between_bytes: np.ndarray) -> np.ndarray:
+    _, half_octaves = np.frexp(np.square(between_bytes, dtype=float))
+    return np.minimum(np.maximum(half_octaves, _NEAREST), _FARTHEST)

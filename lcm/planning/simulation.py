@@ -8,7 +8,7 @@ import numpy as np
 
 from lcm.analytic import timeline
 from lcm.analytic.collectives import Network, cost_of
-from lcm.analytic.queues import step_ms
+from lcm.analytic.queues import queues_ms
 from lcm.cost import Cost, Estimate
 from lcm.cost.estimate import Source, joint_source
 from lcm.cost.text import notes, table
@@ -293,8 +293,8 @@ def _stretch(cost: Cost) -> float:
     host_ms = np.array([float(op.host_time_ms or 0) for op in cost.ops])
     device_ms = np.array([float(op.time_ms or 0) for op in cost.ops])
     one_queue = cost.device is not None and cost.device.kind == "cpu"
-    queues_ms = step_ms(host_ms, device_ms, [at for at, op in enumerate(cost.ops) if op.sync or one_queue])
-    return max(cost.time_ms.value / queues_ms, 1.0) if queues_ms else 1.0
+    both_ms = queues_ms(host_ms, device_ms, [at for at, op in enumerate(cost.ops) if op.sync or one_queue])
+    return max(cost.time_ms.value / both_ms, 1.0) if both_ms else 1.0
 
 
 def _places(graph: Graph, placement: Placement | None) -> list[tuple[int, ...]]:

@@ -16,6 +16,8 @@ from lcm.predictor.policy import Policy
 from lcm.predictor.verdict import judge
 from lcm.profiling.measure import cost_of
 
+_NOT_MEASURED = Cost(None, None)
+
 
 def cost_from(
     case: Evidence, device: DeviceSpec, policy: Policy, bundle_hash: str, notes: Sequence[str]
@@ -24,29 +26,36 @@ def cost_from(
     graph, forecast = case.graph, case.forecast
     limit_bytes = None if policy.memory_limit_bytes is None else int(policy.memory_limit_bytes)
     capacity_bytes = limit_bytes or device.memory_bytes
-    whole = cost_of(graph, case.whole) if case.whole and case.is_measured_whole else Cost(None, None)
-
-    # A guessed graph's measurement is of the guess, so its memory keeps the forecast's wide interval.
-    if whole.peak_memory_bytes and whole.reserved_memory_bytes and not graph.guessed:
-        left = headroom(capacity_bytes, context_bytes(device), whole.reserved_memory_bytes)
-        memory = Footprint(whole.peak_memory_bytes, whole.reserved_memory_bytes, left)
-    else:
-        memory = footprint(forecast, device, capacity_bytes)
+    whole = cost_of(graph, case.whole) if case.whole and case.is_measured_whole else _NOT_MEASURED
     verdict = judge(case, whole.time_ms or forecast.time_ms(), policy.tolerance)
-    device_ms = whole.device_time_ms or forecast.device_time_ms()
-    host_ms = whole.host_time_ms or forecast.host_time_ms()
-    reasons = [*verdict.reasons, *fit_reasons(memory, device, capacity_bytes), *whole.reasons]
+    replayed: list[Footprint] = []
+
+    def memory() -> Footprint:
+        """Replaying the allocator takes as long as all the rest, so it waits until someone asks."""
+        if replayed:
+            return replayed[0]
+        # A guessed graph's measurement is of the guess, so its memory keeps the forecast's wide interval.
+        if whole.peak_memory_bytes and whole.reserved_memory_bytes and not graph.guessed:
+            left = headroom(capacity_bytes, context_bytes(device), whole.reserved_memory_bytes)
+            return Footprint(whole.peak_memory_bytes, whole.reserved_memory_bytes, left)
+        replayed.append(footprint(forecast, device, capacity_bytes))
+        return replayed[0]
+
+    def reasons() -> tuple[str, ...]:
+        found = [*verdict.reasons(), *fit_reasons(memory(), device, capacity_bytes), *whole.reasons]
+        return tuple(dict.fromkeys([*found, *_measured_share(case), *graph.assumptions, *notes]))
+
     return Cost(
         device=device,
         time_ms=verdict.time_ms,
-        peak_memory_bytes=memory.peak_bytes,
-        reserved_memory_bytes=memory.reserved_bytes,
-        headroom_bytes=memory.headroom_bytes,
-        device_time_ms=device_ms,
-        host_time_ms=host_ms,
+        peak_memory_bytes=lambda: memory().peak_bytes,
+        reserved_memory_bytes=lambda: memory().reserved_bytes,
+        headroom_bytes=lambda: memory().headroom_bytes,
+        device_time_ms=whole.device_time_ms or forecast.device_time_ms,
+        host_time_ms=whole.host_time_ms or forecast.host_time_ms,
         uncertain=verdict.uncertain,
-        reasons=tuple(dict.fromkeys([*reasons, *_measured_share(case), *graph.assumptions, *notes])),
-        bound=whole.bound or _bound(forecast, host_matters=whole.device_time_ms is None),
+        reasons=reasons,
+        bound=whole.bound or partial(_bound, forecast, host_matters=whole.device_time_ms is None),
         name=graph.name,
         batch_size=graph.batch_size,
         bundle_hash=bundle_hash,

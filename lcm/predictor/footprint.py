@@ -23,11 +23,11 @@ class Footprint(NamedTuple):
 
 
 def footprint(forecast: Forecast, device: DeviceSpec, capacity_bytes: float) -> Footprint:
-    graph = forecast.graph
+    graph, storages = forecast.graph, forecast.graph.storages
     replayed = replay(graph, device, forecast.workspace_bytes)
     # Weights, inputs and optimizer state are known to the byte, so no bound goes below them.
-    held = sum([size for size, _, first, _, _, host, _ in graph.storages if first is None and not host])
-    less, more = _workspace_doubt(forecast, replayed.peak_bytes) if device.kind == "cuda" else (0, 0)
+    held = int(storages.size_bytes[(storages.allocated_at < 0) & ~storages.host].sum())
+    less, more = _workspace_error(forecast, replayed.peak_bytes) if device.kind == "cuda" else (0, 0)
 
     def estimate(replayed_bytes: int, spread: float) -> tuple[int, int, int]:
         value = max(replayed_bytes * forecast.memory_factor, held)
@@ -53,17 +53,14 @@ def footprint(forecast: Forecast, device: DeviceSpec, capacity_bytes: float) -> 
     return Footprint(Estimate(*peak, "predicted"), reserved, headroom(capacity_bytes, context, needed))
 
 
-def _workspace_doubt(forecast: Forecast, peak_bytes: int) -> tuple[float, float]:
+def _workspace_error(forecast: Forecast, peak_bytes: int) -> tuple[float, float]:
     """How far the peak falls and rises with the workspaces at their bounds. Most peaks that calibrate the
     intervals hold almost none, where a half-precision convolution's can be a third of the peak."""
     workspace = forecast.workspace_bytes
     if workspace.max(initial=0) <= peak_bytes / 200:
         return 0, 0
-    on_device = (storage for storage in forecast.graph.storages if not storage.host)
-    live = np.array(live_bytes(len(workspace), on_device)[1:-1])
-    low, value, high = (
-        (live + workspace * np.exp(sign * forecast.workspace_spread)).max() for sign in (-1, 0, 1)
-    )
+    bounds = workspace * np.exp(np.outer([-1, 0, 1], forecast.workspace_spread))
+    low, value, high = (live_bytes(forecast.graph) + bounds).max(1)
     return float(value - low), float(high - value)
 
 

@@ -1,7 +1,7 @@
 """Whether a time can be trusted, and if it cannot, why."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,40 +21,48 @@ _NAMED = 3
 class Verdict(NamedTuple):
     time_ms: Estimate
     uncertain: bool
-    reasons: list[str]
+    reasons: Callable[[], list[str]]
+    """A search reads the times of many answers, and the reasons of few."""
 
 
 def judge(case: Evidence, time_ms: Estimate, tolerance: float) -> Verdict:
     """A guess, an op that no data backs and a failed measurement each rule out a confident answer."""
     forecast, records = case.forecast, case.records
     predicted = not case.is_measured_whole
-    doubts = _failures(records)
+    warnings = _failures(records)
     # No data bounds these errors. The factor only keeps the interval from seeming tight.
     may_be_faster = may_be_slower = case.graph.guessed
     if case.graph.guessed:
-        doubts.append("The tracer had to guess which ops run or how large they are.")
+        warnings.append("The tracer had to guess which ops run or how large they are.")
     if predicted and forecast.unbacked.any():
         ops = [forecast.graph.nodes[index].op for index in np.flatnonzero(forecast.unbacked).tolist()]
-        doubts.append(f"No data backs the time of {_listed(op.name for op in ops)}: it is a formula.")
+        warnings.append(f"No data backs the time of {_listed(op.name for op in ops)}: it is a formula.")
         may_be_slower |= any(kinds.kind_of(op) == "other" for op in ops)
     if any(one.measurement and {CONTENDED, THROTTLED} & set(one.measurement.flags) for one in records):
-        doubts.append("The device was busy or throttled while it was measured, so the time may be too long.")
+        warnings.append(
+            "The device was busy or throttled while it was measured, so the time may be too long."
+        )
         may_be_faster = True
     if may_be_faster:
         time_ms = replace(time_ms, low=min(time_ms.low, time_ms.value / GUESS_FACTOR))
     if may_be_slower:
         time_ms = replace(time_ms, high=max(time_ms.high, time_ms.value * GUESS_FACTOR))
 
-    if (width := time_ms.relative_half_width) > tolerance:
-        origin = f" The largest part comes from {_widest(forecast)}." if predicted and not doubts else ""
-        over = "just over " * (percent(width) == percent(tolerance))
-        doubts.insert(
-            0, f"The interval is {over}±{percent(width)}, and the tolerance is ±{percent(tolerance)}.{origin}"
-        )
-    reasons = [*doubts, *(forecast.reasons if predicted else ()), *_other_releases(case)]
-    if doubts and case.obstacle and predicted:
-        reasons.append(case.obstacle)
-    return Verdict(time_ms, bool(doubts), reasons)
+    width = time_ms.relative_half_width
+    uncertain = bool(warnings) or width > tolerance
+
+    def reasons() -> list[str]:
+        found = [*warnings, *(forecast.reasons if predicted else ()), *_other_releases(case)]
+        if width > tolerance:
+            origin = (
+                f" The largest part comes from {_widest(forecast)}." if predicted and not warnings else ""
+            )
+            over = "just over " * (percent(width) == percent(tolerance))
+            wide = f"The interval is {over}±{percent(width)}, and the tolerance is ±{percent(tolerance)}."
+            found.insert(0, wide + origin)
+        return [*found, case.obstacle] if uncertain and case.obstacle and predicted else found
+
+    return Verdict(time_ms, uncertain, reasons)
 
 
 def _failures(records: Iterable[Record]) -> list[str]:
@@ -78,12 +86,13 @@ def _widest(forecast: Forecast) -> str:
     """The op whose calls add most to the interval, or the host if it keeps the device waiting."""
     if forecast.host_ms.sum() > forecast.device_ms.sum():
         return "the host's time to issue the ops"
-    doubts_ms: dict[str, float] = defaultdict(float)
-    for node, doubt_ms in zip(
-        forecast.graph.nodes, (forecast.device_ms * forecast.step_spread).tolist(), strict=True
+    nodes = forecast.graph.nodes
+    widths_ms: dict[str, float] = defaultdict(float)
+    for op, width_ms in zip(
+        nodes.ops, np.bincount(nodes.op, forecast.device_ms * forecast.step_spread).tolist(), strict=True
     ):
-        doubts_ms[node.op.name] += doubt_ms
-    return max(doubts_ms, key=doubts_ms.__getitem__)
+        widths_ms[op.name] += width_ms
+    return max(widths_ms, key=widths_ms.__getitem__)
 
 
 def _listed(names: Iterable[str]) -> str:

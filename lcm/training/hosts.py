@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from lcm.analytic.queues import stall_ms, step_ms
+from lcm.analytic.queues import Syncs, step_ms
 from lcm.model.host import HostModel, slowness
 from lcm.training.examples import Examples
 
@@ -23,13 +23,12 @@ class Wait(NamedTuple):
     counts: np.ndarray
     """(nodes, prices), scaled to the step's own host."""
     device_ms: np.ndarray
-    syncs: Sequence[int]
+    syncs: Syncs
     time_ms: float
 
     def error(self, prices_us: np.ndarray) -> float:
         host_ms = self.counts @ (prices_us / 1000)
-        stalls_ms = stall_ms(host_ms.sum(), self.device_ms.sum())
-        return float(np.log((step_ms(host_ms, self.device_ms, self.syncs) + stalls_ms) / self.time_ms))
+        return float(np.log(step_ms(host_ms, self.device_ms, self.syncs) / self.time_ms))
 
 
 def waits_of(examples: Examples, chosen: np.ndarray) -> list[Wait]:
@@ -40,7 +39,7 @@ def waits_of(examples: Examples, chosen: np.ndarray) -> list[Wait]:
             counts = outline.host_work.counts() * slowness(label.host)
             device_ms = np.array([label.op_times_ms.get(node, 0.0) for node in range(len(counts))])
             device_ms *= (1 + _IDLE_SHARE) * graphs["kernels_ms"][index] / device_ms.sum()
-            waits.append(Wait(index, counts, device_ms, outline.structure.syncs, graphs["time_ms"][index]))
+            waits.append(Wait(index, counts, device_ms, outline.host_work.syncs, graphs["time_ms"][index]))
     return waits
 
 

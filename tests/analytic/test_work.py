@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import lcm
-from lcm.analytic.queues import step_ms
+from lcm.analytic.queues import queues_ms
 from lcm.analytic.roofline import roofline_ms
 from lcm.analytic.work import work_of
 from lcm.devices import resolve_device
@@ -110,4 +110,4 @@ def test_two_queues_agree_with_playing_the_step_out(ops):
         device = max(device, host) + device_ms
         host = device if sync else host
     columns = np.array(ops).reshape(-1, 3).T
-    assert step_ms(columns[0], columns[1], np.flatnonzero(columns[2])) == pytest.approx(device, abs=1e-9)
+    assert queues_ms(columns[0], columns[1], np.flatnonzero(columns[2])) == pytest.approx(device, abs=1e-9)

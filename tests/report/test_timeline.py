@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcm.analytic.queues import step_ms
+from lcm.analytic.queues import queues_ms
 from tests.samples import GIB, about, sample_cost
 
 
@@ -45,7 +45,7 @@ def test_slices_nest_and_end_where_the_two_queues_do(calls):
     host, device, syncs, _ = map(np.array, zip(*calls, strict=True))
     last = tracks["device"][-1]
     assert (last["ts"] + last["dur"]) / 1e3 == pytest.approx(
-        step_ms(host, device, np.flatnonzero(syncs)), abs=1e-4
+        queues_ms(host, device, np.flatnonzero(syncs)), abs=1e-4
     )
     for events in tracks.values():
         spans = [(round(e["ts"] * 1e3), round((e["ts"] + e["dur"]) * 1e3)) for e in events]

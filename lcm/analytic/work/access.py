@@ -1,6 +1,6 @@
 """How a kernel walks through memory. Strides decide this, and it can cost more than the bytes do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -69,13 +69,15 @@ def access_of(output: TensorSpec, operands: Sequence[TensorSpec]) -> Access:
     return Access(len(sizes), sizes[0], broadcast / count, transposed / count, jump, revisit, mixed)
 
 
+@lru_cache(maxsize=4096)
 def is_dense(spec: TensorSpec) -> bool:
     """Whether it fills its memory without gaps or repeats, in any order of dimensions."""
-    return _is_packed(tuple(sorted(zip(spec.strides, spec.shape, strict=True))))
+    return _is_packed(sorted(zip(spec.strides, spec.shape, strict=True)))
 
 
+@lru_cache(maxsize=4096)
 def is_contiguous(spec: TensorSpec) -> bool:
-    return _is_packed(tuple(zip(spec.strides[::-1], spec.shape[::-1], strict=True)))
+    return _is_packed(zip(spec.strides[::-1], spec.shape[::-1], strict=True))
 
 
 def is_channels_last(spec: TensorSpec) -> bool:
@@ -90,8 +92,7 @@ def alignment_bytes(item_bytes: int, *counts: int) -> int:
     return bits & -bits
 
 
-@lru_cache(maxsize=4096)
-def _is_packed(inner_first: tuple[tuple[int, int], ...]) -> bool:
+def _is_packed(inner_first: Iterable[tuple[int, int]]) -> bool:
     expected = 1
     for stride, size in inner_first:
         if size > 1 and stride != expected:

@@ -7,36 +7,35 @@ an op in its own right, so what is known of copies and sums elsewhere holds for 
 from dataclasses import replace
 
 from lcm.analytic.work import work_of
+from lcm.analytic.work.access import is_contiguous
 from lcm.graph import Input, Op, TensorSpec
-from lcm.graph.op import per_op
 
 
-@per_op
 def parts_of(op: Op) -> tuple[Op, ...]:
     """In the order in which they run. Most ops are their own only part."""
     work = work_of(op)
     if work.kind != "convolution" or op.name not in ("aten.convolution", "aten.convolution_backward"):
         return (op,)
     tensors = op.inputs[: 2 + work.backward]
-    packed = tuple(_packed(spec, work.channels_last) for spec in tensors)
-    copies = [_unary("clone", old, new) for old, new in zip(tensors, packed, strict=True) if old != new]
+    packed = tuple([_packed(spec, work.channels_last) for spec in tensors])
+    copies = [_unary("clone", old, new) for old, new in zip(tensors, packed, strict=True) if old is not new]
     if work.backward:
-        return (*copies, *_gradients(replace(op, inputs=packed))) or (op,)
+        return (*copies, *_gradients(_with(op, packed, op.outputs))) or (op,)
     bias = op.tensor("bias")
     if bias is None or work.variant == "convolution.depthwise_native":
-        return (*copies, replace(op, inputs=packed + op.inputs[2:]))
+        return (*copies, _with(op, packed + op.inputs[2:], op.outputs)) if copies else (op,)
     result = op.outputs[0]
     by_channel = TensorSpec.contiguous((1, bias.numel, *[1] * (len(result.shape) - 2)), bias.dtype)
     args = (("self", Input(0)), ("other", Input(1)), ("alpha", 1))
     add = Op("aten.add_", args, (result, by_channel), (result,), "Tensor", ((0, 0),), (0,))
-    return (*copies, _with(replace(op, inputs=packed), bias=None), add)
+    return (*copies, _with(op, packed, op.outputs, bias=None), add)
 
 
 def _gradients(op: Op) -> list[Op]:
     gradient, image, weight = op.inputs
     wanted = op.arg("output_mask")
     parts = [
-        _with(replace(op, outputs=(result,)), output_mask=mask, bias_sizes=None)
+        _with(op, op.inputs, (result,), output_mask=mask, bias_sizes=None)
         for result, mask in ((image, (True, False, False)), (weight, (False, True, False)))
         if wanted[mask.index(True)]
     ]
@@ -49,6 +48,8 @@ def _gradients(op: Op) -> list[Op]:
 
 def _packed(spec: TensorSpec, channels_last: bool) -> TensorSpec:
     """`spec` itself if it lies as the library needs it, and otherwise its copy."""
+    if not channels_last and is_contiguous(spec):
+        return spec
     shape = spec.shape
     order = (0, *range(2, len(shape)), 1) if channels_last else tuple(range(len(shape)))
     ordered = TensorSpec.contiguous([shape[dim] for dim in order]).strides
@@ -61,5 +62,5 @@ def _unary(name: str, source: TensorSpec, result: TensorSpec, **args: object) ->
     return Op(f"aten.{name}", (("self", Input(0)), *args.items()), (source,), (result,))
 
 
-def _with(op: Op, **changes: object) -> Op:
-    return replace(op, args=tuple((dict(op.args) | changes).items()))
+def _with(op: Op, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], **changes: object) -> Op:
+    return Op(op.name, tuple((dict(op.args) | changes).items()), inputs, outputs, op.overload)

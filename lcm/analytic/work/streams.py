@@ -25,14 +25,15 @@ _TENSORS_A_LAUNCH = 48  # multi_tensor_apply takes 30 to 110, by the number of l
 
 def count_bytes(op: Op, kind: Kind) -> Work:
     """What any op does at the least: read its inputs and write its results, once each."""
-    written = [*op.new_outputs, *(op.inputs[index] for index in op.mutates)]
     # An elementwise kernel is the same whichever pass calls it.
     work = Work(kind, kind, backward="backward" in op.name and kind not in ("pointwise", "copy"))
-    work.read_bytes = sum(spec.touched_bytes for spec in op.inputs if not spec.host)
-    work.written_bytes = sum(spec.touched_bytes for spec in written if not spec.host)
-    if tensors := [*op.inputs, *written]:
-        largest = max(tensors, key=lambda spec: spec.numel)
-        work.dtype, work.elements, work.lane_ops = largest.dtype, largest.numel, largest.numel
+    written = op.written
+    work.read_bytes = sum([spec.touched_bytes for spec in op.inputs if not spec.host])
+    work.written_bytes = sum([spec.touched_bytes for spec in written if not spec.host])
+    if tensors := op.inputs + written:
+        counts = [math.prod(spec.shape) for spec in tensors]
+        work.elements = work.lane_ops = max(counts)
+        work.dtype = tensors[counts.index(work.elements)].dtype
     return work
 
 

@@ -26,5 +26,5 @@ def workspace_prior(op: Op, device: DeviceSpec, step: Step) -> int:
 
 def workspace_priors(graph: Graph, device: DeviceSpec, step: Step | None = None) -> np.ndarray:
     """`workspace_prior` for each node, as `replay` takes it."""
-    priors = {op: workspace_prior(op, device, step or graph.step) for op in {node.op for node in graph.nodes}}
-    return np.array([priors[node.op] for node in graph.nodes], dtype=np.int64)
+    priors = [workspace_prior(op, device, step or graph.step) for op in graph.nodes.ops]
+    return np.array(priors, dtype=np.int64)[graph.nodes.op]

@@ -1,5 +1,7 @@
 """The workspaces on a GPU: those that cuBLAS keeps, and which rule gives an op's own."""
 
+import numpy as np
+
 from lcm.analytic.allocator import MIB
 from lcm.analytic.work import Work
 from lcm.analytic.workspace.attention import attention_backward_bytes, attention_bytes
@@ -7,6 +9,7 @@ from lcm.analytic.workspace.cudnn import batch_norm_bytes, convolution_bytes, re
 from lcm.analytic.workspace.kernels import temporary_bytes
 from lcm.devices import DeviceSpec
 from lcm.graph import Graph, Op, Step
+from lcm.graph.tables import PHASES
 
 CUBLASLT_BYTES = MIB
 
@@ -21,14 +24,19 @@ def cublas_workspaces(graph: Graph, device: DeviceSpec) -> list[tuple[int, int]]
     """
     # From parseChosenWorkspaceSize, in ATen's CublasHandlePool.cpp.
     size = 32 * MIB if (device.compute_capability or (0, 0)) >= (9, 0) else 8_519_680
-    first_use: dict[tuple[bool, int, int], int] = {}
-    for index, node in enumerate(graph.nodes):
-        if node.op.name in _CUBLAS_OPS:
-            place = node.phase == "backward", node.stream
-            first_use.setdefault((*place, size), index)
-            if takes_cublaslt(node.op):
-                first_use.setdefault((*place, CUBLASLT_BYTES), index)
-    return [(index, size) for (_, _, size), index in first_use.items()]
+    nodes, found = graph.nodes, []
+    owner = 2 * nodes.stream + (nodes.phase == PHASES["backward"])
+    calls = [at for at, op in enumerate(nodes.ops) if op.name in _CUBLAS_OPS]
+    for size_bytes, own in (
+        (size, calls),
+        (CUBLASLT_BYTES, [at for at in calls if takes_cublaslt(nodes.ops[at])]),
+    ):
+        users = (
+            np.bincount(own, minlength=len(nodes.ops))[nodes.op].nonzero()[0][::-1] if own else nodes.op[:0]
+        )
+        first_use = dict(zip(owner[users].tolist(), users.tolist(), strict=True))
+        found += [(node, size_bytes) for node in first_use.values()]
+    return sorted(found, key=lambda pair: pair[0])
 
 
 def takes_cublaslt(op: Op) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from lcm.graph.collective import collective_kind, collective_op
-from lcm.graph.graph import Graph, Node
+from lcm.graph.graph import Graph
 from lcm.graph.passes.ordering import dependencies, issue_order
+from lcm.graph.tables import Node
 
 MIB = 2**20
 CANDIDATE_MIB = (1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)

@@ -10,10 +10,11 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from lcm.graph.graph import Graph, Node, Storage, check_graph
+from lcm.graph.graph import Graph, check_graph
 from lcm.graph.kinds import FUSED, is_free
 from lcm.graph.op import Input, Op, TensorSpec, per_op
 from lcm.graph.passes.fusibility import Loop, loop_of
+from lcm.graph.tables import Node, Storage
 
 MAX_BODY = 64
 """Inductor's `max_fusion_size`."""

@@ -5,10 +5,11 @@ AOTAutograd finds the least to keep as a minimum cut. This makes the same choice
 
 from dataclasses import replace
 
-from lcm.graph.graph import Graph, Node, Storage
+from lcm.graph.graph import Graph
 from lcm.graph.kinds import is_free, kind_of
 from lcm.graph.op import Input, Op
 from lcm.graph.passes.fusibility import loop_of
+from lcm.graph.tables import Node, Storage
 
 _MAX_DEPTH = 8
 _RANDOM = ("aten.native_dropout", "aten.rrelu_with_noise")

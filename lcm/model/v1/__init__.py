@@ -1,4 +1,4 @@
-"""Answering with a bundle of version 1. Nothing trains these any more, so the code here must not change."""
+"""Answering with a bundle of version 1. Nothing trains these any more, so its answers must not change."""
 
 from lcm.model.v1.bundle import BundleV1
 

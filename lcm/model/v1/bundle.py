@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
@@ -14,11 +13,12 @@ from lcm.files import with_tuples
 from lcm.graph import Graph
 from lcm.model.calibration import UNCHECKED_PEAK_SPREAD, Line
 from lcm.model.coverage import Coverage, widening
-from lcm.model.forecast import Doubt, Forecast
+from lcm.model.forecast import Caveat, Forecast
+from lcm.model.kernels import ABSENT
 from lcm.model.network import bounded
 from lcm.model.priors import SYNC_MS, formula_ms
 from lcm.model.setting import Setting, device_key, known_as
-from lcm.model.structure import ABSENT, DISTANCES, Structure, structure_of
+from lcm.model.structure import DISTANCES, Structure, structures_of
 from lcm.model.v1.encoding import EXPERTS, encode
 from lcm.model.v1.network import run
 
@@ -35,19 +35,19 @@ _UNCALIBRATED = {
     "stranger": 0.4,
     "drift": 0.025,
 }
-_HOST_DOUBT = "The host's time to issue the ops matters in this step, and the model has not timed your host."
+_HOST_CAVEAT = "The host's time to issue the ops matters in this step, and the model has not timed your host."
 _COLUMNS = ("alone_ms", "host_ms", "workspace_bytes", "flops", "moved_bytes", "compute_bound", "launches")
 
 
 class BundleV1:
-    def __init__(self, card: dict[str, Any], tensors: dict[str, torch.Tensor], hash: str) -> None:
+    def __init__(self, card: dict[str, Any], tensors: dict[str, np.ndarray], hash: str) -> None:
         self.hash, self.provenance, self._calibration = hash, card["provenance"], card["calibration"]
         self._family_folds, self._fold_spreads = card["family_folds"], card["fold_spreads"]
         self._messages = card["shape"]["message_passing"]
         self._ids = {token: index for index, token in enumerate(card["tokens"]) if index}
         self.known_devices = [DeviceSpec(**with_tuples(fields)) for fields in card["devices"]]
         self._weights = {
-            name: torch.stack([tensors[f"{member}.{name}"] for member in range(card["members"])])
+            name: np.stack([tensors[f"{member}.{name}"] for member in range(card["members"])])
             for name in (key.removeprefix("0.") for key in tensors if key.startswith("0."))
         }
 
@@ -62,7 +62,7 @@ class BundleV1:
         return member
 
     def forecast(self, graph: Graph, device: DeviceSpec, host: Host) -> Forecast:
-        device, structure = known_as(device, self.known_devices), structure_of(graph, split=False)
+        device, (structure,) = known_as(device, self.known_devices), structures_of([graph], split=False)
         spreads = self._calibration["spreads"].get(device.kind, _UNCALIBRATED)
         by_site: dict[str, np.ndarray] = {}
         reasons: dict[str, np.ndarray] = {}
@@ -86,7 +86,9 @@ class BundleV1:
         )
         # A host that the bundle itself timed needs no scaling.
         slowness = math.exp(hosts[:, 0].mean()) * (1 if own_spread else host.python_ns / SERVER.python_ns)
-        gaps_ms = 0.0007 * float(bounded(self._weights["log_gap"], 1).exp().mean()) * nodes["launches"].sum()
+        gaps_ms = (
+            0.0007 * float(np.exp(bounded(np, self._weights["log_gap"], 1)).mean()) * nodes["launches"].sum()
+        )
         unchecked = UNCHECKED_PEAK_SPREAD if graph.step.compile or nodes["unbacked"].any() else 0.0
         on_gpu = device.kind != "cpu"
         return Forecast(
@@ -104,15 +106,15 @@ class BundleV1:
             step_spread=nodes["step"],
             unbacked=nodes["unbacked"] > 0,
             measured=np.zeros(len(graph), bool),
-            syncs=structure.syncs if on_gpu else None,
+            syncs=graph.nodes.sync.nonzero()[0] if on_gpu else None,
             context_spread=spreads["context"],
             host_spreads=(own_spread or spreads["host"],) * 2,
-            host_doubt=None if own_spread else _HOST_DOUBT,
+            host_caveat=None if own_spread else _HOST_CAVEAT,
             overhead_ms=SYNC_MS[device.kind] + gaps_ms if on_gpu and structure.ops else 0.0,
             peak_spread=math.hypot(spreads["peak"], unchecked),
             reserved_spread=math.hypot(spreads["reserved"], unchecked),
-            doubts=[Doubt(reason, by_node(concerned)) for reason, concerned in reasons.items()],
-            stalls=partial(_stall_ms, float(hosts[:, 2].clamp(0, 1).mean())),
+            caveats=[Caveat(reason, by_node(concerned)) for reason, concerned in reasons.items()],
+            stalls=partial(_stall_ms, float(hosts[:, 2].clip(0, 1).mean())),
             memory_factor=memory_factor,
         )
 
@@ -128,8 +130,7 @@ class BundleV1:
             "slack": np.where(distances == ABSENT, ops["slack"][op, None], slack),
             "repeats": np.bincount(structure.kernel_sites),
         }
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            output = run(self._weights, ops, sites, setting.device.kind == "cpu", self._messages)
+        output = run(self._weights, ops, sites, setting.device.kind == "cpu", self._messages)
         rows, roofline_ms = np.arange(len(tokens)), ops["roofline_ms"]
         wider = widening(self._coverage(spreads), self._ids, tokens, rows, roofline_ms, setting)
         tuned = np.array([self._calibration["tuned"].get(each.device, 0.0) for each in tokens])
@@ -170,6 +171,6 @@ class BundleV1:
         )
 
 
-def _stall_ms(jitter: float, host_ms: float, device_ms: float) -> float:
+def _stall_ms(jitter: float, host_ms: np.ndarray, device_ms: np.ndarray) -> np.ndarray:
     total_ms = host_ms + device_ms + 1e-9
     return 8 * jitter * (host_ms * device_ms / total_ms) ** 2 / total_ms

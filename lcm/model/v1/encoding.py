@@ -92,10 +92,10 @@ def _features(c: Columns, setting: Setting) -> np.ndarray:
         *((lowest_bit(c.m), 0, 7), (lowest_bit(c.n), 0, 8), (lowest_bit(c.k), 0, 8)),
         *((lowest_bit(c.row_length), 0, 5), (lowest_bit(c.width), 0, 3), (lowest_bit(c.channels), 0, 6)),
         *((lowest_bit(c.jump_bytes), 4, 12), (lowest_bit(c.run), 0, 5)),
-        *((waste.min(1), 0, 2), (waste[:, 2:].min(1), 0, 2)),
-        (waste[:, 2:].min(1) / waste[:, :2].min(1), -1, 1),
+        *((waste.min(0), 0, 2), (waste[2:].min(0), 0, 2)),
+        (waste[2:].min(0) / waste[:2].min(0), -1, 1),
         *((np.ceil(c.m / 16), 0, 4), (np.ceil(c.m / 64), 0, 3)),
-        *((c.waves[:, tile], -5, 4) for tile in (0, 2, 3)),
+        *((c.waves[tile], -5, 4) for tile in (0, 2, 3)),
     )
     fills = tile_fills(
         *((c.m, tile) for tile in (64, 128, 256)),
@@ -108,7 +108,7 @@ def _features(c: Columns, setting: Setting) -> np.ndarray:
         *(c.window == 9, c.window == 25, c.n == c.k / np.maximum(c.window, 1)),
         *(c.is_convolution * setting.step.cudnn_benchmark, np.full_like(c.m, setting.step.compile)),
     ]
-    return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, np.array(flags).T], 1)
+    return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, flags]).T
 
 
 def _term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +122,7 @@ def _term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.nd
         tile = np.where(c.is_attention > 0, 64, 32)
         depth = np.where(c.is_convolution > 0, c.k / np.maximum(c.window, 1), c.k)
         padded = padding(c.m, tile) * padding(c.n, tile) * padding(depth, tile / 4)
-        compute_ms *= (padded / np.sqrt(c.wave_fill[:, 0])).clip(1, 16)
+        compute_ms *= (padded / np.sqrt(c.wave_fill[0])).clip(1, 16)
         compute_ms *= np.where(plain & ((device.compute_capability or (0, 0)) > (8, 0)), 1.25, 1)
         compute_ms *= max(3 * device.processors / (device.power_w or np.inf), 1) ** 0.6
         latency_ms, lane_ms = (

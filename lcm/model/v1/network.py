@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
+from lcm.model.arrays import NUMPY
 from lcm.model.batch import Table
+from lcm.model.kernels import ABSENT
 from lcm.model.network import bounded, cached_share, dead_zone, pace_ms
-from lcm.model.structure import ABSENT
 
 _TERMS = 6
 _HOST, _WORKSPACE_SCALE, _WORKSPACE_EXTRA, _SPREAD, _CACHE_REACH, _HEADS = range(_TERMS, _TERMS + 6)
@@ -26,81 +24,72 @@ class OutputV1(NamedTuple):
     memory_factor: np.ndarray
 
 
-def run(
-    weights: dict[str, Tensor], op_table: Table, site_table: Table, on_cpu: bool, messages: bool
-) -> OutputV1:
+def run(weights: dict[str, np.ndarray], ops: Table, sites: Table, on_cpu: bool, messages: bool) -> OutputV1:
     """On one graph. A site's `ops` are its own, the one before it, and the writers of its two inputs."""
-    ops, sites = (
-        {
-            name: torch.from_numpy(each.astype("f4") if each.dtype.kind == "f" else each)
-            for name, each in table.items()
-        }
-        for table in (op_table, site_table)
-    )
-    op, repeats = sites["ops"][:, 0], sites["repeats"]
+    op, repeats, silu = sites["ops"][:, 0], sites["repeats"], NUMPY.silu
 
-    def linear(name: str, rows: Tensor) -> Tensor:
+    def linear(name: str, rows: np.ndarray) -> np.ndarray:
         bias = weights.get(f"{name}.bias")
-        return rows @ weights[f"{name}.weight"].mT + (0 if bias is None else bias[:, None])
+        return rows.astype("f4") @ weights[f"{name}.weight"].swapaxes(1, 2) + (
+            0 if bias is None else bias[:, None]
+        )
 
-    def time_ms(rows: Tensor | slice, logits: Tensor, cached: Tensor) -> Tensor:
+    def time_ms(rows: np.ndarray | slice, logits: np.ndarray, cached: np.ndarray) -> np.ndarray:
         least, expected = ops["least_ms"][rows], ops["expected_ms"][rows]
-        return pace_ms(least + (expected - least) * bounded(logits, 6).exp(), cached)
+        terms = least + (expected - least) * np.exp(bounded(np, logits, 6))
+        return pace_ms(NUMPY, NUMPY.channels_first(terms), cached)
 
     vectors = weights["tokens.weight"][:, ops["tokens"]]
-    shifts, direct = vectors.sum(2).tensor_split([-_HEADS], -1)
-    outputs = shifts.new_empty(*shifts.shape[:2], weights["experts.0.heads.bias"].shape[1])
-    novelty = shifts.new_empty(shifts.shape[:2])
-    for expert in ops["expert"].unique().tolist():
+    shifts, direct = np.split(vectors.sum(2), [-_HEADS], -1)
+    outputs = np.empty((*shifts.shape[:2], weights["experts.0.heads.bias"].shape[1]))
+    novelty = np.empty(shifts.shape[:2])
+    for expert in np.unique(ops["expert"]).tolist():
         rows, name, depth = ops["expert"] == expert, f"experts.{expert}", 0
-        state = functional.silu(linear(f"{name}.entry", ops["features"][rows]) + shifts[:, rows])
+        state = silu(linear(f"{name}.entry", ops["features"][rows]) + shifts[:, rows])
         while f"{name}.hidden.{depth}.weight" in weights:
-            state, depth = state + functional.silu(linear(f"{name}.hidden.{depth}", state)), depth + 1
+            state, depth = state + silu(linear(f"{name}.hidden.{depth}", state)), depth + 1
         outputs[:, rows] = linear(f"{name}.heads", state)
-        novelty[:, rows] = (state @ weights["whitening"][:, expert]).square().mean(-1).sqrt()
+        novelty[:, rows] = np.sqrt(np.square(state @ weights["whitening"][:, expert]).mean(-1))
     met = vectors[:, :, 0, :1] + vectors[:, :, -1, :1] != 0
-    heads = (outputs[..., :_HEADS] + direct) * torch.where(met, 1.0, 0.4)
-    sent, state = outputs[..., _HEADS:].chunk(2, -1)
-    state, reach = state.tanh()[:, op], bounded(heads[..., _CACHE_REACH], 1.5)
+    heads = (outputs[..., :_HEADS] + direct) * np.where(met, 1.0, 0.4)
+    sent, state = np.split(outputs[..., _HEADS:], 2, -1)
+    state, reach = np.tanh(state)[:, op], bounded(np, heads[..., _CACHE_REACH], 1.5)
 
-    alone_ms = time_ms(slice(None), heads[..., :_TERMS], cached_share(ops["slack"] + reach))
+    own = cached_share(np, ops["slack"] + reach)
+    alone_ms = time_ms(slice(None), heads[..., :_TERMS], own)
     site_ms = alone_ms[:, op]
     if messages:
         sender, site, edges = _edges(ops, sites)
-        each = functional.silu(sent[:, sender] + state[:, site] + linear("messages.edge", edges))
-        context = linear("context", torch.zeros_like(state).index_add_(1, site, each))
-        context = bounded(context.chunk(2, -1)[on_cpu], 1.5)
+        gathered = NUMPY.sum_messages(sent, state, (sender, site), linear("messages.edge", edges))
+        context = bounded(np, np.split(linear("context", gathered), 2, -1)[on_cpu], 1.5)
         context[..., 0] *= on_cpu
-        shares, own = ops["input_shares"][op], cached_share(ops["slack"] + reach)[:, op]
-        cached = (shares * cached_share(sites["slack"] + reach[:, op, None])).sum(-1) + (
-            1 - shares.sum(1)
-        ) * own
+        shares, of_inputs = ops["input_shares"][op], cached_share(np, sites["slack"] + reach[:, op, None])
+        cached = (shares * of_inputs).sum(-1) + (1 - shares.sum(1)) * own[:, op]
         site_ms = time_ms(op, heads[:, op, :_TERMS] + context, cached)
-    share = functional.normalize(site_ms * repeats, p=1)[:, None]
-    readout = linear("readout", share @ state).chunk(2, -1)[on_cpu].tanh()[:, 0] * (repeats.sum() > 1)
-    site_ms = site_ms * (0.1 * readout[:, :1] * (on_cpu | ~ops["compute_bound"][op])).exp()
+    share = (site_ms * repeats / (site_ms @ repeats)[:, None])[:, None]
+    readout = np.tanh(np.split(linear("readout", share @ state), 2, -1)[on_cpu])[:, 0] * (repeats.sum() > 1)
+    site_ms = site_ms * np.exp(0.1 * readout[:, :1] * (on_cpu | ~ops["compute_bound"][op]))
 
-    workspace = ops["workspace_bytes"] * bounded(heads[..., _WORKSPACE_SCALE], 3).exp()
-    workspace += ops["moved_bytes"] * dead_zone(heads[..., _WORKSPACE_EXTRA])
-    excess = (alone_ms / ops["roofline_ms"]).log().abs().clamp(max=3) + 0.3
-    risks = torch.stack([(bounded(heads[..., _SPREAD], 3) - 3).exp(), novelty + 1e-3, excess], -1)
-    means = (
-        alone_ms.log().mean(0).exp(),
-        ops["host_ms"] * bounded(heads[..., _HOST], 1.5).mean(0).exp(),
-        workspace.median(0).values,
+    workspace = ops["workspace_bytes"] * np.exp(bounded(np, heads[..., _WORKSPACE_SCALE], 3))
+    workspace += ops["moved_bytes"] * dead_zone(NUMPY, heads[..., _WORKSPACE_EXTRA])
+    excess = np.abs(np.log(alone_ms / ops["roofline_ms"])).clip(max=3) + 0.3
+    risks = np.stack([np.exp(bounded(np, heads[..., _SPREAD], 3) - 3), novelty + 1e-3, excess], -1)
+    return OutputV1(
+        np.exp(np.log(alone_ms).mean(0)),
+        ops["host_ms"] * np.exp(bounded(np, heads[..., _HOST], 1.5).mean(0)),
+        np.sort(workspace, 0)[(len(workspace) - 1) // 2],
         risks.mean(0),
-        site_ms.log().mean(0).exp(),
-        (0.03 * readout[:, 1].mean()).exp(),
+        np.exp(np.log(site_ms).mean(0)),
+        np.exp(0.03 * readout[:, 1].mean()),
     )
-    return OutputV1(*(each.double().numpy() for each in means))
 
 
-def _edges(ops: dict[str, Tensor], sites: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def _edges(ops: Table, sites: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     op, neighbours = sites["ops"][:, 0], sites["ops"][:, 1:]
-    shares = functional.pad(ops["input_shares"][op], (1, 0), value=1.0)
-    site, slot = ((shares > 0.04) & (neighbours[:, :1] != ABSENT)).nonzero().unbind(1)
-    resident = neighbours[site, slot] == ABSENT
-    sender = torch.where(resident, op[site], neighbours[site, slot])
-    slack = torch.cat([ops["slack"][op, None], sites["slack"]], 1)[site, slot]
-    numbers = [resident, shares[site, slot], slack.clamp(-4, 8) / 4, ops["slack"][sender].clamp(-4, 8) / 4]
-    return sender, site, torch.cat([functional.one_hot(slot, 3), torch.stack(numbers, 1)], 1)
+    shares = np.column_stack([np.ones(len(op)), ops["input_shares"][op]])
+    site, slot = ((shares > 0.04) & (neighbours[:, :1] != ABSENT)).nonzero()
+    is_weight = neighbours[site, slot] == ABSENT
+    sender = np.where(is_weight, op[site], neighbours[site, slot])
+    slack = np.column_stack([ops["slack"][op], sites["slack"]])[site, slot]
+    numbers = [is_weight, shares[site, slot], slack.clip(-4, 8) / 4, ops["slack"][sender].clip(-4, 8) / 4]
+    return sender, site, np.column_stack([np.eye(3)[slot], *numbers])

@@ -1,0 +1,136 @@
+"""A graph's two tables: its nodes and its storages.
+
+Each table is a tuple of rows, which passes and exports walk, and holds its numbers as NumPy columns too.
+Costing reads only the columns, so it does no Python work for each node.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import numpy as np
+
+from lcm.errors import LcmError
+from lcm.graph.op import Op
+
+Phase = Literal["forward", "loss", "backward", "optimizer"]
+StorageKind = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer_state"]
+
+PHASES: dict[Phase, int] = {phase: code for code, phase in enumerate(get_args(Phase))}
+STORAGE_KINDS: dict[StorageKind, int] = {kind: code for code, kind in enumerate(get_args(StorageKind))}
+NOT_COUNTED = -1
+_MOST_BYTES = 2**62
+
+
+class Storage(NamedTuple):
+    """One allocation. Views, in-place results and tied weights share theirs."""
+
+    size_bytes: int
+    kind: StorageKind = "activation"
+    allocated_at: int | None = None
+    """The node that allocates it, or None if it is there when the step starts."""
+    freed_after: int | None = None
+    """The last node that runs while it is held, or None if it outlives the step."""
+    name: str = ""
+    host: bool = False
+    value_range: tuple[float, float] | None = None
+    """The least and greatest value of an integer or boolean input, so that synthetic data stays valid."""
+
+
+class Node(NamedTuple):
+    """One call of an op. Its id is its index in `Graph.nodes`."""
+
+    op: Op
+    inputs: tuple[int, ...] = ()
+    """The storage of each of the op's inputs."""
+    outputs: tuple[int, ...] = ()
+    module: str = ""
+    phase: Phase = "forward"
+    stream: int = 0
+    after: tuple[int, ...] = ()
+    """Control edges: nodes that must finish first although no data flows from them."""
+    sync: bool = False
+    """The host waits here until the device has caught up."""
+    devices: tuple[int, ...] = ()
+    """The devices that run it, in a graph that was built for several."""
+    python_calls: int | None = None
+    """The Python functions that the program called since the op before, if they were counted."""
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The storages that it fills or changes."""
+        op = self.op
+        if not op.aliases and not op.mutates:
+            return self.outputs
+        new = (storage for storage in self.outputs if storage not in self.inputs)
+        return (*new, *(self.inputs[index] for index in op.mutates))
+
+
+class Nodes(tuple[Node, ...]):
+    ops: list[Op]
+    """Each op once, however many nodes call it."""
+    op: np.ndarray
+    """Each node's index in `ops`."""
+    phase: np.ndarray
+    """As the codes of `PHASES`."""
+    stream: np.ndarray
+    sync: np.ndarray
+    python_calls: np.ndarray
+    """`NOT_COUNTED` stands for None."""
+    operands: np.ndarray
+    """The storages of the first node's inputs and outputs, then those of the second, and so on."""
+
+    def __new__(cls, rows: Iterable[Node] = ()) -> Self:
+        self = super().__new__(cls, rows)
+        ops, inputs, outputs, _, phases, streams, _, syncs, _, calls = _transposed(self, Node)
+        # Equal ops of one trace or one file are one object, and identity is quicker to compare.
+        distinct = dict(zip(map(id, ops), ops, strict=True))
+        index = {identity: at for at, identity in enumerate(distinct)}
+        self.ops = list(distinct.values())
+        self.op, self.phase, self.stream, self.sync, self.python_calls = np.array(
+            [
+                [index[id(op)] for op in ops],
+                [PHASES[phase] for phase in phases],
+                streams,
+                syncs,
+                [NOT_COUNTED if count is None else count for count in calls],
+            ],
+            np.int32,
+        )
+        self.operands = np.fromiter(chain(*chain(*zip(inputs, outputs, strict=True))), np.int32)
+        return self
+
+
+class Storages(tuple[Storage, ...]):
+    size_bytes: np.ndarray
+    kind: np.ndarray
+    """As the codes of `STORAGE_KINDS`."""
+    allocated_at: np.ndarray
+    """-1 stands for None, here and in `freed_after`."""
+    freed_after: np.ndarray
+    host: np.ndarray
+
+    def __new__(cls, rows: Iterable[Storage] = ()) -> Self:
+        self = super().__new__(cls, rows)
+        sizes, kinds, firsts, lasts, _, hosts, _ = _transposed(self, Storage)
+        if sum(sizes) >= _MOST_BYTES:
+            raise LcmError(f"The graph's tensors hold {sum(sizes):.3g} bytes, which no device can address.")
+        self.size_bytes, self.kind, self.allocated_at, self.freed_after = np.array(
+            [
+                sizes,
+                [STORAGE_KINDS[kind] for kind in kinds],
+                [-1 if node is None else node for node in firsts],
+                [-1 if node is None else node for node in lasts],
+            ],
+            np.int64,
+        )
+        self.host = np.array(hosts, bool)
+        return self
+
+
+def _transposed(rows: tuple[Any, ...], row_type: type[Node | Storage]) -> Iterable[tuple[Any, ...]]:
+    return zip(*rows, strict=True) if rows else [()] * len(row_type._fields)
