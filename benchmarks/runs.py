@@ -23,10 +23,10 @@ from lcm.analytic.workspace import workspace_priors
 from lcm.cost.text import table
 from lcm.datasets.manifest import load_manifest
 from lcm.datasets.runs.importing import traced_runs
-from lcm.datasets.runs.matching import match
 from lcm.datasets.runs.recording import read_runs
 from lcm.devices import resolve_device
 from lcm.store.parquet import read_records
+from lcm.traces.matching import match
 
 WORKSPACE_TOLERANCE = 0.1
 SHOWN = 6
@@ -46,7 +46,7 @@ class Comparison:
 
 
 def compare(run, graph):
-    device, summary, matching = resolve_device(run.summary["gpu"]), run.summary, match(graph, run)
+    device, summary, matching = resolve_device(run.summary["gpu"]), run.summary, match(graph, run.op_tree())
     workspaces, kernels = workspace_priors(graph, device), run.kernels
     counted = [not name.startswith("Memset") for name in kernels["name"]]
     found = {

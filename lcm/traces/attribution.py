@@ -1,7 +1,8 @@
 """Which op launched which kernel. Pure: trace files and the live CUDA profiler both come through here."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -70,6 +71,13 @@ def as_kernels(launched: Sequence[tuple[int, Event]], busy: Sequence[float]) -> 
             zip(launched, busy, strict=True), key=lambda item: item[0][1].start_us
         )
     )
+
+
+def kept_and_workspace_bytes(changes: Iterable[int]) -> tuple[int, int]:
+    """From an op's allocations and releases: what it leaves allocated, and how much more it held at most."""
+    levels = [*accumulate(changes, initial=0)]
+    kept = max(levels[-1], 0)
+    return kept, max(levels) - kept
 
 
 def gpu_of(activity: Event) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from lcm.graph import Op, Phase
 from lcm.graph.kinds import Kind, kind_of
-from lcm.traces.attribution import Event, attribute, enclosing, parents, union_ms
+from lcm.traces.attribution import Event, attribute, enclosing, kept_and_workspace_bytes, parents, union_ms
 from lcm.traces.chrome import COLLECTIVE, MemoryEvent, Recording
 from lcm.traces.operators import is_composite, is_operator, is_view
 
@@ -55,12 +55,7 @@ class CallEvent:
 
     def memory_bytes(self) -> tuple[int, int]:
         """What it leaves allocated, and how much more it held for a while."""
-        level = peak = 0
-        for allocation in self.allocations:
-            level += allocation.size_bytes
-            peak = max(peak, level)
-        kept = max(level, 0)
-        return kept, peak - kept
+        return kept_and_workspace_bytes(allocation.size_bytes for allocation in self.allocations)
 
 
 def find_calls(

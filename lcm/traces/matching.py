@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lcm.graph import Graph
 from lcm.graph.kinds import is_free
+from lcm.traces.attribution import kept_and_workspace_bytes
 
 _FARTHEST = 400
 """The most calls that may be skipped to bring the two sequences back in step."""
@@ -47,12 +48,7 @@ class ProfiledOp:
 
     @property
     def workspace_bytes(self) -> int:
-        """What it held at its peak, less what it held at its end."""
-        held = peak = 0
-        for size in self.allocations:
-            held += size
-            peak = max(peak, held)
-        return peak - max(held, 0)
+        return kept_and_workspace_bytes(self.allocations)[1]
 
 
 @dataclass(frozen=True)
@@ -131,10 +127,8 @@ def _preludes(tree: OpTree) -> tuple[set[int], set[int]]:
             wrappers.remove(parent)
         if name == "aten::clone" and names[parent].endswith("_") and parent not in begun:
             saved_copies.add(row)
-        if name not in ("aten::to", "aten::detach") and (names[parent], name) != (
-            "aten::where",
-            "aten::scalar_tensor",
-        ):
+        wraps_scalar = (names[parent], name) == ("aten::where", "aten::scalar_tensor")
+        if name not in ("aten::to", "aten::detach") and not wraps_scalar:
             begun.add(parent)
     return wrappers, saved_copies
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lcm.datasets.runs.matching import ProfiledOp, match
 from lcm.datasets.runs.recording import Run, count_runs, read_runs
 from lcm.devices import resolve_device
 from lcm.errors import LcmError, first_line
@@ -16,11 +15,12 @@ from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free
 from lcm.profiling.settings import torch_settings
 from lcm.store.record import NO_OP, Kernel, Measurement, Record
+from lcm.traces.matching import ProfiledOp, match
 from lcm.tracing.options import read_options, target_of
 from lcm.tracing.tracer import trace
 
 _VERSIONS = {"torch": "2.11.0", "cuda": "13.0", "cudnn": "91900"}
-"""Of a run that does not state its own."""
+"""The library versions of a run that does not state its own."""
 
 
 def records_of_runs(root: Path, report: Callable[[str, int, int], None]) -> list[Record]:
@@ -36,14 +36,14 @@ def records_of_runs(root: Path, report: Callable[[str, int, int], None]) -> list
 
 
 def matched_share(records: Iterable[Record]) -> float:
-    """Of the kernels' time, the share that was found an op for."""
+    """The share of the kernels' time that was matched to an op."""
     kernels = [kernel for record in records if record.measurement for kernel in record.measurement.kernels]
     total_ms = sum(kernel.busy_ms for kernel in kernels)
     return sum(kernel.busy_ms for kernel in kernels if kernel.op != NO_OP) / total_ms if total_ms else 0.0
 
 
 def traced_runs(root: Path, runs: Iterable[Run]) -> Iterator[tuple[Run, Graph]]:
-    """It runs `root`'s own programs.py, which builds each run's program from its spec."""
+    """Each run with its graph. This runs `root`'s own programs.py, which builds a run's program."""
     if not (script := root / "programs.py").is_file():
         raise LcmError(f"{root} has no programs.py, which builds the programs of its runs.")
     try:
@@ -60,7 +60,7 @@ def traced_runs(root: Path, runs: Iterable[Run]) -> Iterator[tuple[Run, Graph]]:
 
 
 def record_of(run: Run, graph: Graph) -> Record:
-    summary, by_node = run.summary, match(graph, run).by_node
+    summary, by_node = run.summary, match(graph, run.op_tree()).by_node
     owners = {row: node for node, op in by_node.items() for row in op.kernels}
     kernels = tuple(
         Kernel(owners.get(row, NO_OP), name, duration_ns / 1e6, busy_ns / 1e6)
@@ -69,7 +69,7 @@ def record_of(run: Run, graph: Graph) -> Record:
     host_ms = statistics.median(summary["host_ms"])
     # The profiler slows the host, so its durations are only shares of the time that was taken without it.
     outermost = zip(run.ops["depth"], run.ops["duration_us"], strict=True)
-    ms_a_us = min(host_ms / max(sum(time for depth, time in outermost if not depth), 1), 1e-3)
+    ms_per_us = min(host_ms / max(sum(time for depth, time in outermost if not depth), 1), 1e-3)
 
     def by_id(value: Callable[[ProfiledOp], float], free: float | None) -> tuple[Any, ...]:
         return tuple(
@@ -83,7 +83,7 @@ def record_of(run: Run, graph: Graph) -> Record:
         peak_memory_bytes=summary["peak_bytes"],
         reserved_memory_bytes=summary["reserved_bytes"],
         op_times_ms=by_id(lambda op: round(sum(kernels[row].busy_ms for row in op.kernels), 6), 0.0),
-        op_host_times_ms=by_id(lambda op: round(op.host_us * ms_a_us, 4), None),
+        op_host_times_ms=by_id(lambda op: round(op.host_us * ms_per_us, 4), None),
         op_workspace_bytes=by_id(lambda op: op.workspace_bytes, None),
         live=True,
         kernels=kernels,

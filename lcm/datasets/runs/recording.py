@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from lcm.errors import LcmError, first_line
 from lcm.files import read_bytes
+from lcm.traces.matching import OpTree
 
 Columns = dict[str, list[Any]]
 
@@ -45,6 +47,22 @@ class Run:
     def family(self) -> str:
         """Sweeps of one kind share no call, so each is a family of its own."""
         return self.name if self.spec["mode"] == "sweep" else self.spec["family"]
+
+    def op_tree(self) -> OpTree:
+        parents: list[int | None] = []
+        stacks: dict[bool, list[int]] = {False: [], True: []}
+        for row, (depth, thread) in enumerate(
+            zip(self.ops["depth"], self.ops["autograd_thread"], strict=True)
+        ):
+            stack = stacks[thread]
+            del stack[depth:]
+            parents.append(stack[-1] if stack else None)
+            stack.append(row)
+        shapes = [*map(_first_shape, self.ops["dims"])]
+        allocations = [*zip(self.allocations["op"], self.allocations["bytes"], strict=True)]
+        return OpTree(
+            self.ops["name"], parents, shapes, self.ops["duration_us"], self.kernels["op"], allocations
+        )
 
 
 def read_runs(root: Path) -> Iterator[Run]:
@@ -103,3 +121,9 @@ def _summaries(listing: Path) -> list[dict[str, Any]]:
 
 def _columns(table: pa.Table) -> Columns:
     return {name: table[name].to_numpy().tolist() for name in table.column_names}
+
+
+@lru_cache(maxsize=2**14)
+def _first_shape(dims: str) -> tuple[int, ...] | None:
+    first = next(iter(json.loads(dims)), None)
+    return tuple(first) if first and all(isinstance(size, int) for size in first) else None
