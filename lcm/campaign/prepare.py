@@ -16,11 +16,11 @@ from typing import Any
 import lcm
 from lcm.campaign.clock import Clock
 from lcm.campaign.plan import PARTS, Curriculum, Part, WorkItem
+from lcm.devices.machine import usable_cores
 from lcm.errors import LcmError, first_line
 from lcm.files import cache_dir, read_json, write_atomically
 from lcm.graph import Step
 from lcm.graph.format import MAX_BYTES
-from lcm.profiling.isolation import usable_cores
 from lcm.store.record import program_from_json, program_to_json, spec_from_json, spec_to_json
 from lcm.workloads.pool import Pool
 from lcm.workloads.zoo import ZooModel

@@ -34,13 +34,13 @@ class Filters:
 
     def arguments(self) -> dict[str, Any]:
         """Those that were given, as the store takes them."""
-        from lcm.devices import catalogue, local
+        from lcm.devices import catalogue, names
         from lcm.store.record import device_key
 
         if self.kind not in (None, "op", "graph"):
             raise unknown("kind", str(self.kind), ("op", "graph"))
         given = {name: value for name, value in asdict(self).items() if value}
-        if self.device and (spec := catalogue.find(self.device) or local.local_device(self.device)):
+        if self.device and (spec := catalogue.find(self.device) or names.local_device(self.device)):
             given["device"] = device_key(spec)
         return given
 

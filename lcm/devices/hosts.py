@@ -16,13 +16,13 @@ from lcm.files import check_version, read_json
 
 @dataclass(frozen=True)
 class Host:
-    """Two probes say how fast it is. The model scales the host time of each op by them."""
+    """A machine's speed at issuing ops, as two probes give it. The model scales host times by them."""
 
     name: str
     python_ns: float
-    """For one turn of ``sum(abs(i) for i in range(n))``."""
+    """The time of one turn of ``sum(abs(i) for i in range(n))``."""
     launch_us: float | None = None
-    """To issue ``x.add_(1)`` to a GPU. None if there was no GPU to probe."""
+    """The time to issue ``x.add_(1)`` to a GPU. None if there was no GPU to probe."""
     measured: bool = True
     """False if it stands for a class of machines, which differ among themselves."""
 
@@ -49,7 +49,7 @@ _REMEDY = "On that machine, run `lcm doctor --json > host.json`."
 def resolve_host(host: HostLike | None, device: DeviceSpec, *, may_launch: bool = False) -> Host:
     """Without `host`, a local GPU has this machine for its host, and any other GPU a typical server.
 
-    Timing launches makes a context on the GPU. So that takes `may_launch`, or asking for "local" by name.
+    Timing launches creates a CUDA context, so it is done only with `may_launch` or for the host "local".
     """
     if host is None:
         if not device.local or device.kind == "cpu":
@@ -118,7 +118,7 @@ def _launch_us(gpu: str) -> float | None:
 
 
 def _median_s(work: Callable[[], object], settle: Callable[[], object] = tuple) -> float:
-    """Settling counts towards the probe's length: on a busy GPU it takes far longer than the work."""
+    """The median time of `work`. `settle` counts towards the probe's length, as a busy GPU makes it slow."""
     times: list[float] = []
     end = time.perf_counter() + _PROBE_S
     while len(times) < 5 or time.perf_counter() < end:

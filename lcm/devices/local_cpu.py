@@ -1,10 +1,11 @@
-"""The spec of this machine's CPU, which has no datasheet: a short probe of its speed stands in for one."""
+"""The spec of this machine's CPU. It has no datasheet, so a short probe measures its rates.
+
+The functions import torch themselves, so that looking up a GPU by name does not.
+"""
 
 import hashlib
 import json
 import math
-import platform
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,7 @@ from functools import cache
 from itertools import cycle
 from pathlib import Path
 
-import psutil
-import torch
-
+from lcm.devices.machine import last_level_cache_bytes, processor_name, total_memory_bytes, waited_ms
 from lcm.devices.spec import DeviceSpec
 from lcm.errors import LcmError
 from lcm.files import cache_dir, read_json, write_atomically
@@ -32,34 +31,15 @@ _SCALING = (0.8, 0.8, 0.5)
 
 
 def cpu_spec() -> DeviceSpec:
-    """For the number of threads that torch is set to use now."""
+    """The spec for the number of threads that torch is set to use now."""
+    import torch
+
     return _spec(torch.get_num_threads())
-
-
-def waited_ms() -> float:
-    """How long this process's threads have been ready to run without a core. Only Linux tells."""
-    total_ns = 0
-    with suppress(OSError):
-        for task in Path("/proc/self/task").iterdir():
-            with suppress(OSError, LookupError, ValueError):
-                total_ns += int((task / "schedstat").read_bytes().split()[1])
-    return total_ns / 1e6
-
-
-@cache
-def is_virtual() -> bool:
-    return " hypervisor" in _text("/proc/cpuinfo")
-
-
-def free_memory_bytes() -> int:
-    return min(
-        psutil.virtual_memory().available, _container_limit_bytes() - psutil.Process().memory_info().rss
-    )
 
 
 @cache
 def _spec(threads: int) -> DeviceSpec:
-    name, cache_bytes = _name(), _cache_bytes()
+    name, cache_bytes = processor_name(), last_level_cache_bytes()
     machine = hashlib.blake2b(f"{name} {cache_bytes} {threads}".encode(), digest_size=6).hexdigest()
     path = cache_dir() / f"cpu-{machine}.json"
     rates = _saved_rates(path)
@@ -74,7 +54,7 @@ def _spec(threads: int) -> DeviceSpec:
         name=name,
         short_name="cpu",
         kind="cpu",
-        memory_bytes=min(psutil.virtual_memory().total, _container_limit_bytes()),
+        memory_bytes=total_memory_bytes(),
         memory_bandwidth_gb_s=rates["memory_bandwidth_gb_s"],
         cache_bytes=cache_bytes,
         processors=threads,
@@ -99,6 +79,8 @@ def _probe(threads: int, cache_bytes: int) -> tuple[dict[str, float], bool]:
     Threads that share a core wait a time slice for each other at every op, and seem twenty times slower than
     one. New threads often do at first. So one thread is timed too, and is scaled up if they never settle.
     """
+    import torch
+
     if threads == 1:
         return _rates(1, cache_bytes)[0], True
     torch.set_num_threads(1)
@@ -107,8 +89,8 @@ def _probe(threads: int, cache_bytes: int) -> tuple[dict[str, float], bool]:
     finally:
         torch.set_num_threads(threads)
     for _ in range(_ATTEMPTS):
-        rates, calm = _rates(threads, cache_bytes)
-        if calm and all(rates[name] > 0.8 * single[name] for name in _RATES):
+        rates, undisturbed = _rates(threads, cache_bytes)
+        if undisturbed and all(rates[name] > 0.8 * single[name] for name in _RATES):
             return rates, True
     scaled = (_rounded(single[name] * threads**power) for name, power in zip(_RATES, _SCALING, strict=True))
     return dict(zip(_RATES, scaled, strict=True)), False
@@ -116,23 +98,27 @@ def _probe(threads: int, cache_bytes: int) -> tuple[dict[str, float], bool]:
 
 def _rates(threads: int, cache_bytes: int) -> tuple[dict[str, float], bool]:
     trials = [
-        _matmul(torch.float32),
-        _matmul(torch.bfloat16),
+        _matmul("float32"),
+        _matmul("bfloat16"),
         _stream(max(min(4 * cache_bytes, 2**29), 2**26), threads),
     ]
     fastest = [_fastest(trial) for _, trial in trials]
     rates = [_rounded(amount / seconds) for (amount, _), (seconds, _) in zip(trials, fastest, strict=True)]
-    return dict(zip(_RATES, rates, strict=True)), all(calm for _, calm in fastest)
+    return dict(zip(_RATES, rates, strict=True)), all(undisturbed for _, undisturbed in fastest)
 
 
 def _rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 
-def _matmul(dtype: torch.dtype) -> tuple[float, Callable[[], object]]:
+def _matmul(dtype: str) -> tuple[float, Callable[[], object]]:
     """A product that takes about one trial's time, and its TFLOP."""
+    import torch
+
     for size in (96, 192, 384, 512, 768, 1024, 1536, 2048, 3072):
-        matrix = torch.linspace(-1, 1, size * size, dtype=torch.float32).view(size, size).to(dtype)
+        matrix = (
+            torch.linspace(-1, 1, size * size, dtype=torch.float32).view(size, size).to(getattr(torch, dtype))
+        )
         trial = lambda matrix=matrix: matrix @ matrix  # noqa: E731
         if min(_seconds(trial) for _ in range(5)) > _TRIAL_S / 2:
             break
@@ -141,6 +127,8 @@ def _matmul(dtype: torch.dtype) -> tuple[float, Callable[[], object]]:
 
 def _stream(buffer_bytes: int, threads: int) -> tuple[float, Callable[[], object]]:
     """An update of the next part of a buffer that no cache holds, and the GB that it moves."""
+    import torch
+
     part_bytes = min(2**22 * threads, buffer_bytes // 4)
     parts = cycle(torch.ones(buffer_bytes // part_bytes, part_bytes // 4, dtype=torch.float32).unbind())
     return 2 * part_bytes / 1e9, lambda: next(parts).neg_()
@@ -161,28 +149,3 @@ def _seconds(trial: Callable[[], object]) -> float:
     start = time.perf_counter()
     trial()
     return time.perf_counter() - start
-
-
-def _name() -> str:
-    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", _text("/proc/cpuinfo"), re.MULTILINE))
-    name = " ".join((fields.get("model name") or platform.processor() or platform.machine() or "CPU").split())
-    if "cpu family" in fields and not re.search(r"\d{3}", name):  # Virtual machines hide the model's number.
-        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
-    return name
-
-
-def _cache_bytes() -> int:
-    sizes = [_text(path).strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
-    return max((int(size[:-1]) * 2**10 for size in sizes if size.endswith("K")), default=2**24)
-
-
-def _container_limit_bytes() -> int:
-    limit = _text("/sys/fs/cgroup/memory.max").strip()
-    return int(limit) if limit.isdigit() else 2**63
-
-
-def _text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""

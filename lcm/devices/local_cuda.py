@@ -4,8 +4,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from lcm.devices.catalogue import catalogue, find
 from lcm.devices.spec import DeviceSpec
 from lcm.errors import LcmError
@@ -14,6 +12,8 @@ _UNIT_RATES = ("tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "int8_
 
 
 def cuda_spec(index: int | None) -> DeviceSpec:
+    import torch  # Only here, so that looking up a GPU by name stays quick.
+
     with warnings.catch_warnings(action="ignore"):  # A missing driver warns, and the error below says it.
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
@@ -53,22 +53,22 @@ def spec_from(properties: Any) -> DeviceSpec:
     def reported(name: str) -> int:
         return getattr(properties, name, 0)  # Not every build of torch has the clocks.
 
-    relative = min(catalogue(), key=distance)
+    nearest = min(catalogue(), key=distance)
     # The lanes are those of the arithmetic throughput table in the CUDA programming guide. Clocks are in kHz.
     lanes = 64 if capability in ((6, 0), (8, 0)) or capability[0] == 7 else 128
     fp32_tflops = processors * lanes * 2 * reported("clock_rate") / 1e9
-    fp32_tflops = fp32_tflops or relative.fp32_tflops * processors / relative.processors
+    fp32_tflops = fp32_tflops or nearest.fp32_tflops * processors / nearest.processors
     bandwidth_gb_s = 2 * reported("memory_clock_rate") * reported("memory_bus_width") / 8 / 1e6
-    rates = {name: getattr(relative, name) for name in _UNIT_RATES}
+    rates = {name: getattr(nearest, name) for name in _UNIT_RATES}
     return DeviceSpec(
         name=f"{properties.name} ({processors} SMs)" if known else properties.name,
         short_name="cuda",
         kind="cuda",
         memory_bytes=properties.total_memory,
-        memory_bandwidth_gb_s=bandwidth_gb_s or relative.memory_bandwidth_gb_s,
+        memory_bandwidth_gb_s=bandwidth_gb_s or nearest.memory_bandwidth_gb_s,
         cache_bytes=properties.L2_cache_size,
         processors=processors,
         fp32_tflops=fp32_tflops,
         compute_capability=capability,
-        **{name: rate and rate * fp32_tflops / relative.fp32_tflops for name, rate in rates.items()},
+        **{name: rate and rate * fp32_tflops / nearest.fp32_tflops for name, rate in rates.items()},
     )

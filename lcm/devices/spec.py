@@ -29,7 +29,7 @@ class DeviceSpec:
     compute_capability: tuple[int, int] | None = None
     power_w: float | None = None
     link_gb_s: float | None = None
-    """To its peers in one machine, in one direction: NVLink, or else PCIe."""
+    """The bandwidth to another GPU in the same machine, in one direction: NVLink, or else PCIe."""
     aliases: tuple[str, ...] = ()
     local: str | None = None
     """The name to measure it under, such as "cuda:0", if it was asked for by a local name."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 import psutil
 
 from lcm.devices import DeviceSpec
+from lcm.devices.machine import usable_cores
 from lcm.graph import Input, Op, Step, TensorSpec
 from lcm.graph.graph import graph_of
 from lcm.profiling import isolation
@@ -40,7 +41,7 @@ def worker_count(backend: Backend, device: DeviceSpec) -> int:
     if not (backend.profiles_kernels and isolation.import_path(backend)):
         return 0
     room = min(device.memory_bytes, psutil.virtual_memory().available) // _WORKER_BYTES
-    return max(min(isolation.usable_cores() // 2 - 1, room, _MOST_WORKERS), 1)
+    return max(min(usable_cores() // 2 - 1, room, _MOST_WORKERS), 1)
 
 
 def start_workers(backend: Backend, count: int) -> list[isolation.Worker]:

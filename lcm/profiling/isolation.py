@@ -171,10 +171,6 @@ def stop_workers() -> None:
             worker.stop()
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def import_path(backend: Backend) -> str | None:
     """How a fresh interpreter finds the backend's class, if it can."""
     module, name = type(backend).__module__, type(backend).__qualname__

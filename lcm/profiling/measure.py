@@ -11,7 +11,7 @@ from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.cost import describe_node, headroom
 from lcm.cost.units import percent
-from lcm.devices import DeviceLike, local_cpu
+from lcm.devices import DeviceLike, machine
 from lcm.errors import LcmError
 from lcm.files import PathLike
 from lcm.graph import Graph, kinds
@@ -197,7 +197,7 @@ def _reasons(graph: Graph, record: Record, measured: Measurement) -> list[str]:
     whole, device_ms = measured.time_ms, _device_ms(graph, measured)
     if whole and whole.value and device_ms and (excess := device_ms / whole.value - 1) > _NOTABLE_EXCESS:
         reasons.append(f"The ops were timed in other runs, and add up to {percent(excess)} more than that.")
-    if record.device.local == "cpu" and local_cpu.is_virtual():
+    if record.device.local == "cpu" and machine.is_virtual():
         reasons.append(
             "On a virtual machine that others share, later times can lie far outside the interval."
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lcm.devices import DeviceLike, resolve_device
 from lcm.devices.hosts import local_host
-from lcm.devices.local import registered_backend, split_name
+from lcm.devices.names import registered_backend, split_name
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op, Step, kinds
 from lcm.profiling.sampling import PROBE_S, Sampling

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lcm
-from lcm.devices import local, local_cpu, resolve_device
+from lcm.devices import local_cpu, names, resolve_device
 from lcm.devices.local_cuda import spec_from
 from lcm.store.record import device_key
 
@@ -97,8 +97,8 @@ def test_a_backend_is_found_by_its_entry_point(tmp_path, monkeypatch):
     entries = "[lcm.backends]\nmy-npu = my_npu:Npu\nbroken = my_npu:Gone\n"
     (tmp_path / "my_npu-1.dist-info/entry_points.txt").write_text(entries)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(local, "_registered", {})
-    monkeypatch.setattr(local, "_entry_points", local._entry_points.__wrapped__)
+    monkeypatch.setattr(names, "_registered", {})
+    monkeypatch.setattr(names, "_entry_points", names._entry_points.__wrapped__)
     spec = resolve_device("My_NPU:1")
     assert (spec.name, spec.local) == ("NPU 1", "mynpu:1")
     with pytest.raises(lcm.LcmError, match="failed to load"):

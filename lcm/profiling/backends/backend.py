@@ -9,7 +9,7 @@ import torch
 
 from lcm.devices import DeviceSpec
 from lcm.devices.hosts import Host
-from lcm.devices.local import register_backend
+from lcm.devices.names import register_backend
 from lcm.errors import LcmError
 from lcm.profiling.executor.interpreter import Watch
 from lcm.store.record import Method

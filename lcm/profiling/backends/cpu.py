@@ -7,7 +7,7 @@ import sys
 import psutil
 import torch
 
-from lcm.devices import DeviceSpec, local_cpu
+from lcm.devices import DeviceSpec, local_cpu, machine
 from lcm.profiling.backends.backend import Backend, MemoryUse, Workload
 from lcm.profiling.backends.kineto import op_range, profiled, run_range
 from lcm.traces.attribution import enclosing
@@ -59,7 +59,7 @@ class CpuBackend(Backend):
         return MemoryUse(peak, peak, {op_id: op_peaks[op_id] - max(op_ends[op_id], 0) for op_id in op_ids})
 
     def free_memory_bytes(self) -> int:
-        return local_cpu.free_memory_bytes()
+        return machine.free_memory_bytes()
 
     def limit_memory(self, limit_bytes: int) -> None:
         if sys.platform != "linux":
@@ -76,4 +76,4 @@ class CpuBackend(Backend):
             self._trimmed_to_bytes = psutil.Process().memory_info().rss
 
     def waited_ms(self) -> float:
-        return local_cpu.waited_ms()
+        return machine.waited_ms()
