@@ -13,7 +13,8 @@ from lcm.campaign.prepare import job_from_row, job_to_row
 from lcm.campaign.station import Identity, LocalStation, StationLost
 from lcm.errors import LcmError, first_line, require
 from lcm.profiling.lock import seconds_until
-from lcm.store.record import Record, spec_from_json, spec_to_json
+from lcm.store.record import Record
+from lcm.store.rows import from_row, spec_from_json, spec_to_json, to_row
 
 _RESTARTS = 3
 _START_S = 120.0
@@ -33,7 +34,7 @@ class RayActor:
 
     def measure(self, seconds: float, jobs: str) -> str:
         records = self._station.measure([*map(job_from_row, json.loads(jobs))], time.monotonic() + seconds)
-        return json.dumps([record.to_row() for record in records])
+        return json.dumps([*map(to_row, records)])
 
 
 class RayStation:
@@ -49,7 +50,7 @@ class RayStation:
 
     def measure(self, jobs: Sequence[WorkItem], deadline: float) -> list[Record]:
         rows = _call(self.actor.measure, deadline, json.dumps([*map(job_to_row, jobs)]))
-        return [*map(Record.from_row, rows)]
+        return [*map(from_row, rows)]
 
 
 @contextmanager

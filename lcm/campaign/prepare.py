@@ -21,7 +21,8 @@ from lcm.errors import LcmError, first_line
 from lcm.files import cache_dir, read_json, write_atomically
 from lcm.graph import Step
 from lcm.graph.format import MAX_BYTES
-from lcm.store.record import program_from_json, program_to_json, spec_from_json, spec_to_json
+from lcm.store.record import program_from_json, program_to_json
+from lcm.store.rows import spec_from_json, spec_to_json
 from lcm.workloads.pool import Pool
 from lcm.workloads.zoo import ZooModel
 

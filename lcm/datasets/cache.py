@@ -20,7 +20,7 @@ from lcm.graph import Graph, Step, Target
 from lcm.graph.format import op_from_document
 from lcm.graph.graph import graph_of
 from lcm.graph.op import to_json
-from lcm.store.record import spec_from_json
+from lcm.store.rows import spec_from_json
 
 VERSION = 1
 

@@ -29,7 +29,8 @@ from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job
 from lcm.profiling.lock import IN_USE, seconds_until
 from lcm.profiling.worker import ACCEPTED, READY
-from lcm.store.record import Failure, Outcome, outcome_from_json, outcome_to_json
+from lcm.store.record import Failure, Outcome
+from lcm.store.rows import outcome_from_json, outcome_to_json
 
 TIMED_OUT = Failure("timeout", "It did not finish in time.")
 

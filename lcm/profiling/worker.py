@@ -17,7 +17,8 @@ import torch
 from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job, perform, perform_batch
 from lcm.profiling.live import forget_built
-from lcm.store.record import Failure, Outcome, outcome_to_json
+from lcm.store.record import Failure, Outcome
+from lcm.store.rows import outcome_to_json
 
 READY, ACCEPTED = "ready", "accepted"
 IDLE_S = 60

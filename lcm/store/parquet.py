@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, write_atomically
 from lcm.store.record import Record
-from lcm.store.sqlite import COLUMNS, VERSION, Store
+from lcm.store.rows import COLUMNS, from_row, to_row
+from lcm.store.sqlite import VERSION, Store
 
 MAX_FILE_BYTES = 16 * 2**20 - 1
 
@@ -27,8 +28,8 @@ def export(
     max_file_bytes: int = MAX_FILE_BYTES,
 ) -> list[Path]:
     """Write "x.parquet", and "x.part2.parquet" and so on for what would make a file too large."""
-    rows = map(Record.to_row, records.records() if isinstance(records, Store) else records)
-    # Like beside like compresses several times better.
+    rows = map(to_row, records.records() if isinstance(records, Store) else records)
+    # With similar rows next to each other, the file compresses several times better.
     table = pa.Table.from_pylist(sorted(rows, key=lambda row: (row["kind"], row["name"])), _SCHEMA)
     contents = _encode(table, max_file_bytes)
     paths = [_part(Path(path), number) for number in range(1, len(contents) + 1)]
@@ -74,7 +75,7 @@ def _read(path: Path) -> Iterator[Record]:
                 raise LcmError(f"{path} is not an export of an lcm store. Make one with `lcm store export`.")
             check_version(int(version), VERSION, "export", path)
             for batch in file.iter_batches(batch_size=256):
-                yield from map(Record.from_row, batch.to_pylist())
+                yield from map(from_row, batch.to_pylist())
     except (OSError, ValueError, pa.ArrowException) as error:
         raise LcmError(f"The export {path} is cut off or damaged: {first_line(error)}") from error
 

@@ -20,23 +20,13 @@ from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, cache_dir, check_version
 from lcm.graph import Step
 from lcm.store.record import Method, Record, device_key, settings_key, versions_key
+from lcm.store.rows import COLUMNS, from_row, to_row
 
 VERSION = 2
 """Version 2 added fields to an outcome, such as its kernels, which a reader of version 1 takes for damage."""
 APPLICATION_ID = int.from_bytes(b"lcms")
 FAILURES_EXPIRE_S = 24 * 3600
 EAGER_METHODS: tuple[Method, ...] = ("wall", "events", "kernels")
-
-COLUMNS = {
-    **dict.fromkeys(
-        ["device", "subject", "settings", "method", "versions", "kind", "name", "family"], "TEXT"
-    ),
-    "time_ms": "REAL",
-    "quality": "INTEGER",
-    **dict.fromkeys(["created_at", "spent_s"], "REAL"),
-    # The program comes last, so that a lookup never pages through it.
-    **dict.fromkeys(["spec", "step", "outcome", "program"], "TEXT"),
-}
 
 _KEY = "device, subject, settings, method, versions"
 _BRIEF = ", ".join(name for name in COLUMNS if name != "program")
@@ -75,7 +65,7 @@ def open_store(choice: "PathLike | Store | Default | None") -> "Store | None":
 
 
 class Store:
-    """The file is made by the first write. Until then the store is empty."""
+    """Records in a file, which the first write creates. Until then the store is empty."""
 
     def __init__(self, path: PathLike, *, read_only: bool = False) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -146,7 +136,7 @@ class Store:
 
     def merge(self, records: "Store | Iterable[Record]") -> int:
         """`put` for many records, such as another store's."""
-        rows = map(Record.to_row, records.records() if isinstance(records, Store) else records)
+        rows = map(to_row, records.records() if isinstance(records, Store) else records)
         kept = 0
         while page := list(_transaction_of(rows)):
             with self._connect("write") as connection:
@@ -169,7 +159,7 @@ class Store:
 
     def _record(self, row: sqlite3.Row) -> Record:
         try:
-            return Record.from_row(dict(row))
+            return from_row(dict(row))
         except ValueError as error:
             raise self._damaged(first_line(error)) from error
 
@@ -207,7 +197,7 @@ class Store:
             connection.execute(f"PRAGMA user_version = {VERSION}")
 
     def _has_table(self, connection: sqlite3.Connection) -> bool:
-        """False for a new file. Another program's database is an error."""
+        """Whether the table exists, which it does not in a new file. Another program's database raises."""
         if connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID:
             check_version(_version(connection), VERSION, "store", self.path)
             return True
@@ -230,7 +220,7 @@ def _version(connection: sqlite3.Connection) -> int:
 
 
 def _transaction_of(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The next rows. Each commit rewrites much of the index, so they are many, within a bound on memory."""
+    """The rows for one transaction: as many as a bound on memory allows, since each commit is costly."""
     size_bytes = 0
     for row in rows:
         yield row

@@ -22,17 +22,8 @@ from lcm.graph import Step
 from lcm.graph.graph import graph_of
 from lcm.profiling.measurer import Measurer
 from lcm.store.parquet import export, read_records
-from lcm.store.record import (
-    NO_OP,
-    Failure,
-    Kernel,
-    Measurement,
-    Record,
-    outcome_from_json,
-    spec_from_json,
-    spec_to_json,
-    subject_of,
-)
+from lcm.store.record import NO_OP, Failure, Kernel, Measurement, Record, subject_of
+from lcm.store.rows import outcome_from_json, spec_from_json, spec_to_json, to_row
 from lcm.store.sqlite import FAILURES_EXPIRE_S, VERSION, Store, UnwritableStore
 from tests.store.records import VERSIONS, matmul, record
 
@@ -41,6 +32,7 @@ FORMATS = Path(__file__).parents[1] / "formats"
 
 WRITER = """
 import sys
+from lcm.store.rows import to_row
 from lcm.store.sqlite import Store
 from tests.store.records import record
 store = Store(sys.argv[1])
@@ -340,7 +332,7 @@ def test_an_old_export_from_a_gpu_opens_whole_and_survives_the_new_format(public
     rows = pq.read_table(source).to_pylist()
     assert store.merge(read_records(source)) == len(rows) == 275
     (path,) = export(store, tmp_path / "new.parquet")
-    again = {(item["subject"], item["settings"]): item for item in map(Record.to_row, read_records(path))}
+    again = {(item["subject"], item["settings"]): item for item in map(to_row, read_records(path))}
     for row in rows:
         new = again[row["subject"], row["settings"]]
         for column in ("outcome", "spec", "step"):
