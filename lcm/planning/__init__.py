@@ -14,7 +14,7 @@ from lcm.planning.parallel.search import predict_plan, search_plans
 from lcm.planning.ranking import rank
 from lcm.planning.simulation import bucket, collective_time, simulate
 from lcm.planning.tuning import tune
-from lcm.profiling.executor.runner import outputs_of
+from lcm.profiling.executor.replay import outputs_of
 
 __all__ = [
     "GraphBuilder",

@@ -20,24 +20,24 @@ from lcm.graph import Input, Op, Step, TensorSpec
 from lcm.graph.graph import graph_of
 from lcm.profiling import isolation
 from lcm.profiling.backends.backend import Backend
-from lcm.profiling.jobs import Job, least_bytes
-from lcm.profiling.lock import IN_USE, device_lock
-from lcm.profiling.session import LOCK_S, OUT_OF_TIME, START_S, Limits, is_portable, worker_for
+from lcm.profiling.jobs import Job, lower_bound_bytes
+from lcm.profiling.limits import OUT_OF_TIME, Limits
+from lcm.profiling.lock import IN_USE
 from lcm.store.record import Failure, Measurement, Outcome
 
-OPS_A_WORKER = 32
+OPS_PER_WORKER = 32
 _MOST_WORKERS = 6
 _WORKER_BYTES = 6 * 2**30
 """Each worker needs so much memory, on the host and on the device. Its CUDA context alone takes 0.7 GiB."""
 _PROFILING_S = 2.0
-"""So long before the deadline no further op is begun, which leaves time to profile the others."""
+"""No op is warmed up this close to the deadline, which leaves time to profile the others."""
 
 _TINY = TensorSpec.contiguous((8,))
 _TRIAL = Op("aten.neg", (("self", Input(0)),), (_TINY,), (_TINY,))
 
 
 def worker_count(backend: Backend, device: DeviceSpec) -> int:
-    """0 if this device's ops cannot be measured in batches."""
+    """How many workers share a batch, or 0 if this device's ops cannot be measured in batches."""
     if not (backend.profiles_kernels and isolation.import_path(backend)):
         return 0
     room = min(device.memory_bytes, psutil.virtual_memory().available) // _WORKER_BYTES
@@ -45,29 +45,31 @@ def worker_count(backend: Backend, device: DeviceSpec) -> int:
 
 
 def start_workers(backend: Backend, count: int) -> list[isolation.Worker]:
-    workers = [worker_for(backend, Step(), profiling=True, number=number) for number in range(count)]
+    workers = [
+        isolation.worker_for(backend, Step(), profiling=True, number=number) for number in range(count)
+    ]
     for worker in workers:
         worker.start()
     return workers
 
 
 def suits_a_batch(backend: Backend, job: Job, count: int) -> bool:
-    """A library that times its candidates, or that is short of memory, would choose other kernels."""
+    """Whether the op gets the same kernels beside `count` other workers as it would alone."""
     assert isinstance(job.program, Op)
-    small = 2 * count * least_bytes(graph_of(job.program)) < job.device_bytes
+    small = 2 * count * lower_bound_bytes(graph_of(job.program)) < job.device_bytes
     plain = job.sampling.method == "eager" and not job.step.cudnn_benchmark
-    return small and plain and is_portable(backend, job)
+    return small and plain and isolation.can_run_in_worker(backend, job)
 
 
-def conduct(
+def measure_jobs(
     backend: Backend, jobs: Sequence[Job], count: int, limits: Limits
 ) -> tuple[list[Outcome | None], float]:
     """Each job's outcome, or None if it has to be measured singly, and the seconds that all took."""
-    started_by = min(limits.deadline, time.monotonic() + START_S)
+    started_by = limits.startup_end()
     workers = [worker for worker in start_workers(backend, count) if not worker.wait_until_ready(started_by)]
     if not workers:
         return [None] * len(jobs), 0.0
-    with device_lock(backend.identity(), min(limits.deadline, time.monotonic() + LOCK_S)) as held:
+    with limits.lock(backend) as held:
         if not held:
             return [IN_USE] * len(jobs), 0.0
         start = time.monotonic()
@@ -85,7 +87,7 @@ def conduct(
 def _warm_up(
     workers: Sequence[isolation.Worker], jobs: Sequence[Job], limits: Limits
 ) -> list[dict[int, Outcome]]:
-    """For each worker, the outcomes of the first calls that it made. A crash or a hang has its op here."""
+    """For each worker, the outcomes of its first calls. They run one by one, so a crash names its op."""
     waiting = deque(enumerate(jobs))
     last_start = limits.deadline - min(_PROFILING_S, (limits.deadline - time.monotonic()) / 2)
 
@@ -114,7 +116,7 @@ def _profile(
         if isinstance(first, Failure)
     }
     ready = {index: first for index, first in warmed.items() if isinstance(first, Measurement)}
-    end = limits.end()
+    end = limits.job_end()
     if not ready or end <= time.monotonic():
         return outcomes
     profiled = worker.run_batch([replace(jobs[index], task="batch") for index in ready], end)

@@ -25,11 +25,13 @@ import torch
 
 import lcm
 from lcm.errors import first_line
+from lcm.graph import Step
 from lcm.profiling.backends.backend import Backend
+from lcm.profiling.executor.allowlist import called, is_custom
 from lcm.profiling.jobs import Job
 from lcm.profiling.lock import IN_USE, seconds_until
 from lcm.profiling.worker import ACCEPTED, READY
-from lcm.store.record import Failure, Outcome
+from lcm.store.record import Failure, Outcome, ops_of
 from lcm.store.rows import outcome_from_json, outcome_to_json
 
 TIMED_OUT = Failure("timeout", "It did not finish in time.")
@@ -49,13 +51,13 @@ class Worker:
 
     def start(self) -> None:
         """Begin to start it, without waiting."""
-        with self._turn(0) as had, suppress(OSError):  # Whoever waits for it is told of a failure.
+        with self._exclusive(0) as had, suppress(OSError):  # Whoever waits for it is told of a failure.
             if had:
                 self._launch()
 
     def wait_until_ready(self, end: float) -> Failure | None:
-        """If time runs out it goes on starting, for the next call."""
-        with self._turn(end) as had:
+        """Return why it is not ready by `end`, if it is not. It then goes on starting, for the next call."""
+        with self._exclusive(end) as had:
             if not had:
                 return IN_USE
             try:
@@ -65,16 +67,16 @@ class Worker:
                 return Failure("deadline", "The time ran out while the worker was starting.")
             except OSError as error:
                 return Failure("refused", f"The worker failed to start: {first_line(error)}.")
-            return None if self._ready else Failure("refused", f"The worker failed to start. {self._end()}")
+            return None if self._ready else Failure("refused", f"The worker failed to start. {self._reap()}")
 
     def run(self, job: Job, end: float) -> Outcome:
-        """The caller holds the device's lock."""
+        """Run one job. The caller must hold the device's lock."""
         return self.run_batch([job], end)[0]
 
     def run_batch(self, jobs: Sequence[Job], end: float) -> list[Outcome]:
-        """A crash or a hang is the outcome of them all."""
+        """Run jobs together. A crash or a hang becomes the outcome of them all."""
         with self._lock:
-            for _ in range(2):  # It may have been leaving just now, for being idle or ruined.
+            for _ in range(2):  # It may just have been exiting, after idling or after a fatal error.
                 if failure := self.wait_until_ready(end):
                     return [failure] * len(jobs)
                 try:
@@ -86,7 +88,7 @@ class Worker:
                 except BaseException:
                     self.stop()
                     raise
-                cause = self._end()
+                cause = self._reap()
             return [Failure("refused", f"The worker takes no job. {cause}")] * len(jobs)
 
     def stop(self) -> None:
@@ -98,7 +100,7 @@ class Worker:
                 process.stdin.close()  # type: ignore[union-attr]
 
     @contextmanager
-    def _turn(self, end: float) -> Iterator[bool]:
+    def _exclusive(self, end: float) -> Iterator[bool]:
         """Whether this thread had the worker to itself by `end`."""
         had = self._lock.acquire(timeout=seconds_until(end))
         try:
@@ -140,29 +142,39 @@ class Worker:
             return None
         if reply := self._reply(end):
             return [outcome_from_json(text) for text in reply.split("\t")]
-        return [_crash(self._end())] * len(jobs)
+        return [_crash(self._reap())] * len(jobs)
 
     def _reply(self, end: float) -> str | None:
         return self._replies.get(timeout=seconds_until(end))
 
-    def _end(self) -> str:
-        """How the process, which has closed its pipe, ended."""
+    def _reap(self) -> str:
+        """Wait for the process, which has closed its pipe, and say how it ended."""
         assert self._process is not None
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         code = self._process.returncode
         self.stop()
         self._log_reader.join(1)
-        last_words = next((line for line in reversed(self._log) if line), "")
-        return _exit_words(code) + (f": {last_words[:300]}" if code == 1 and last_words else ".")
+        last_line = next((line for line in reversed(self._log) if line), "")
+        return _describe_exit(code) + (f": {last_line[:300]}" if code == 1 and last_line else ".")
 
 
 _workers: dict[tuple[Hashable, ...], Worker] = {}
 
 
-def worker_for(backend: Backend, lane: Hashable = None) -> Worker:
-    """This process's worker for a device. Jobs that would spoil each other's process use different lanes."""
-    return _workers.setdefault((os.getpid(), type(backend), backend.index, lane), Worker(backend))
+def worker_for(backend: Backend, step: Step, *, profiling: bool, number: int = 0) -> Worker:
+    """This process's worker for a device. Jobs that would spoil each other's process get different ones.
+
+    A profiler slows its process for good, and cuDNN keeps the algorithms that its benchmark mode chose.
+    """
+    benchmark = step.cudnn_benchmark and backend.device.type == "cuda"
+    key = os.getpid(), type(backend), backend.index, profiling, benchmark, number
+    return _workers.setdefault(key, Worker(backend))
+
+
+def can_run_in_worker(backend: Backend, job: Job) -> bool:
+    """Whether a fresh interpreter has all that the job needs: the backend's class, and every op."""
+    return bool(import_path(backend)) and not any(map(is_custom, called(ops_of(job.program))))
 
 
 @atexit.register
@@ -195,10 +207,10 @@ def run_forked(task: Callable[[], Outcome], end: float) -> Outcome:
     # A copy has none of OpenMP's threads, and would wait for them for ever. This makes it start its own.
     ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # A lock that another thread holds ends in the timeout.
+    with warnings.catch_warnings(action="ignore"):  # Python warns of deadlocks. One would time out.
         child = os.fork()
     if not child:
-        _be_child(task, writing)
+        _run_as_child(task, writing)
     os.close(writing)
     reply = b""
     try:
@@ -214,10 +226,10 @@ def run_forked(task: Callable[[], Outcome], end: float) -> Outcome:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if reply.endswith(b"\n"):
         return outcome_from_json(reply.decode())
-    return _crash(f"{_exit_words(code)}.")
+    return _crash(f"{_describe_exit(code)}.")
 
 
-def _be_child(task: Callable[[], Outcome], pipe: int) -> None:
+def _run_as_child(task: Callable[[], Outcome], pipe: int) -> None:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -253,7 +265,7 @@ def _crash(ending: str) -> Failure:
     return Failure("crash", f"It crashed the worker. {ending}", circumstantial=from_outside)
 
 
-def _exit_words(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is not None and code < 0:
         return f"The process was ended by {signal.Signals(-code).name}"
     return f"The process exited with status {code}"

@@ -38,8 +38,8 @@ def profile_step(backend: Backend, work: Workload, graph: Graph, *, live: bool) 
         return None
     runs = [profile.during(number) for number in profile.runs]
     lost = [attribute([*run.runs.values()], run.calls, run.activities).lost[0] for run in runs]
-    whole = [run for run, missing in zip(runs, lost, strict=True) if missing == min(lost)]
-    run = sorted(whole, key=lambda run: union_ms(run.activities))[(len(whole) - 1) // 2]
+    complete = [run for run, missing in zip(runs, lost, strict=True) if missing == min(lost)]
+    run = sorted(complete, key=lambda run: union_ms(run.activities))[(len(complete) - 1) // 2]
     step = _live_step(run, graph) if run.operators else _marked_step(run, graph)
     note = f"The profiler lost the records of {min(lost):,} kernels, so the device's time is too short."
     return replace(step, notes=(note,) if min(lost) else ())
@@ -48,7 +48,7 @@ def profile_step(backend: Backend, work: Workload, graph: Graph, *, live: bool) 
 def profile_calls(
     backend: Backend, calls: Iterable[Callable[[], object]], sampling: Sampling, budget_ms: float
 ) -> list[Measurement | Failure] | None:
-    """Each call alone, all under one start of the profiler. None if the device has none."""
+    """Measure each call alone, starting the profiler only once. None if the device has no profiler."""
     numbers = count()
     runs_by_call: list[list[int]] = []
 
@@ -94,8 +94,8 @@ def _marked_step(run: Profile, graph: Graph) -> Measurement:
     found = attribute([span for _, span in run.marks], run.calls, run.activities)
     launched = [(op_id, each) for op_id, owned in zip(op_ids, found.owned, strict=True) for each in owned]
     launched += [(NO_OP, each) for each in found.unattributed]
-    whole = [op_id for op_id, lost in zip(op_ids, found.lost, strict=True) if not lost]
-    step = _labelled(launched, whole, graph)
+    complete = [op_id for op_id, lost in zip(op_ids, found.lost, strict=True) if not lost]
+    step = _labelled(launched, complete, graph)
     return step if op_ids else replace(step, op_times_ms=())
 
 
@@ -116,23 +116,23 @@ def _live_step(run: Profile, graph: Graph) -> Measurement:
         [(-1 if row is None else row, size) for row, (_, size) in zip(rows, run.allocations, strict=True)],
     )
     by_node = match(graph, tree).by_node
-    owners = {place: op_id for op_id, op in by_node.items() for place in op.kernels}
-    launched = [(owners.get(place, NO_OP), each) for place, (_, each) in enumerate(launches) if each]
-    whole = [op_id for op_id, op in by_node.items() if all(launches[place][1] for place in op.kernels)]
+    owners = {index: op_id for op_id, op in by_node.items() for index in op.kernels}
+    launched = [(owners.get(index, NO_OP), each) for index, (_, each) in enumerate(launches) if each]
+    complete = [op_id for op_id, op in by_node.items() if all(launches[index][1] for index in op.kernels)]
     matched = [by_node.get(op_id) for op_id in range(len(graph))]
     outermost = [op for op, parent in zip(ops, tree.parents, strict=True) if parent is None]
     return replace(
-        _labelled(launched, whole, graph),
+        _labelled(launched, complete, graph),
         host_time_ms=sum(op.duration_us for op in outermost) / 1e3,
         op_host_times_ms=tuple(max(op.host_us, 0) / 1e3 if op else None for op in matched),
         op_workspace_bytes=tuple(op.workspace_bytes if op else None for op in matched),
     )
 
 
-def _labelled(launched: Sequence[tuple[int, Event]], whole: Collection[int], graph: Graph) -> Measurement:
-    """Of the ops that do work, only the `whole` ones, whose kernels are all known, get a time."""
+def _labelled(launched: Sequence[tuple[int, Event]], complete: Collection[int], graph: Graph) -> Measurement:
+    """The kernels, and the times of the `complete` ops: those whose kernels were all recorded."""
     kernels = as_kernels(launched, busy_us([activity for _, activity in launched]))
-    times_ms = dict.fromkeys(whole, 0.0)
+    times_ms = dict.fromkeys(complete, 0.0)
     for kernel in kernels:
         if kernel.op in times_ms:
             times_ms[kernel.op] = round(times_ms[kernel.op] + kernel.busy_ms, 6)

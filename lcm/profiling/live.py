@@ -14,16 +14,16 @@ from torch.utils.hooks import RemovableHandle
 
 from lcm.errors import LcmError
 from lcm.graph import Graph, Storage, StorageKind
-from lcm.profiling.executor.calls import view
+from lcm.profiling.executor.binding import view
 from lcm.profiling.executor.interpreter import Watch
-from lcm.profiling.executor.synthetic import StandIns
+from lcm.profiling.executor.synthetic import SyntheticData
 from lcm.tracing.copying import Copier
 from lcm.tracing.layouts import spec_of
 from lcm.tracing.options import is_factory, loss_of, read_arguments, read_options
 
 
 class Builder(NamedTuple):
-    """How any process gets a program for itself, since none is ever pickled."""
+    """A function call that builds a program. A worker makes the call itself, so no program is pickled."""
 
     function: str
     """As "module:name". It returns a `UserProgram`."""
@@ -69,13 +69,13 @@ class UserStep:
         options = read_options(step.train, user.loss, user.optimizer, step.autocast, step.compile)
         present = {number: item for number, item in enumerate(graph.storages) if item.allocated_at is None}
         written = [present[number] for node in graph.nodes for number in node.written if number in present]
-        stand_ins = StandIns(graph, device)
+        synthetic = SyntheticData(graph, device)
         numbers = {storage.name: number for number, storage in present.items() if storage.name}
 
         def placed(real: Tensor, kind: StorageKind, name: str) -> Tensor:
             if real.is_meta:
                 spec = spec_of(real)
-                return view(stand_ins.make(numbers.get(name, Storage(0, kind, name=name)), spec), spec)
+                return view(synthetic.make(numbers.get(name, Storage(0, kind, name=name)), spec), spec)
             counts_steps = kind == "optimizer_state" and name == "step" and real.is_cpu
             stays = counts_steps or (name in numbers and present[numbers[name]].host)
             exposed = bool(written) and (private or real.is_shared())
@@ -99,7 +99,7 @@ class UserStep:
         self._program = torch.compile(program, options={"compile_threads": 1}) if step.compile else program
         self._autocast = torch.autocast(device.type, options.autocast) if options.autocast else nullcontext()
         self._needs_backward = None if step.train else False
-        """The first run tells."""
+        """None until the first run shows whether the program calls backward itself."""
         self._gradients_seen: list[None] = []
 
         # A step that uses up its inputs, as decoding does a KV cache, gets new ones each time.

@@ -1,4 +1,4 @@
-"""One measurer a device at a time, across processes and users."""
+"""A lock that lets one measurement run on a device at a time, across processes and users."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def seconds_until(end: float) -> float:
 
 @contextmanager
 def device_lock(identity: str, end: float) -> Iterator[bool]:
-    """Yields whether the lock was had by `end`, a `time.monotonic()`. It dies with its process."""
+    """Yield whether the lock was acquired by `end`, a `time.monotonic()`. A process's exit releases it."""
     try:
         folder = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir())
         lock = filelock.FileLock(folder / f"lcm-{re.sub(r'[^A-Za-z0-9]+', '-', identity)}.lock", mode=0o666)

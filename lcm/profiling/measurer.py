@@ -6,13 +6,23 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from lcm.devices import DeviceLike, resolve_device
 from lcm.devices.hosts import local_host
 from lcm.devices.names import registered_backend, split_name
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op, Step, kinds
+from lcm.profiling import batches, isolation, session
+from lcm.profiling.backends.backend import Backend
+from lcm.profiling.backends.cpu import CpuBackend
+from lcm.profiling.backends.cuda import CudaBackend
+from lcm.profiling.executor import allowlist
+from lcm.profiling.jobs import Job
+from lcm.profiling.limits import Limits
+from lcm.profiling.live import Builder, UserProgram
 from lcm.profiling.sampling import PROBE_S, Sampling
 from lcm.store.record import (
     COLD,
@@ -26,11 +36,6 @@ from lcm.store.record import (
     subject_of,
 )
 from lcm.store.sqlite import EAGER_METHODS, Store, UnwritableStore
-
-if TYPE_CHECKING:
-    from lcm.profiling.backends.backend import Backend
-    from lcm.profiling.jobs import Job
-    from lcm.profiling.live import Builder, UserProgram
 
 NO_MEASURE_VARIABLE = "LCM_NO_MEASURE"
 
@@ -51,15 +56,11 @@ def measuring_is_off() -> bool:
     return os.environ.get(NO_MEASURE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def open_backend(local_name: str) -> "Backend":
+def open_backend(local_name: str) -> Backend:
     kind, index = split_name(local_name)
     if kind == "cpu":
-        from lcm.profiling.backends.cpu import CpuBackend
-
         return CpuBackend()
     if kind == "cuda":
-        from lcm.profiling.backends.cuda import CudaBackend
-
         return CudaBackend(index or 0)
     if backend := registered_backend(kind):
         return backend(index or 0)
@@ -67,7 +68,7 @@ def open_backend(local_name: str) -> "Backend":
 
 
 class Measurer:
-    """Measures on a local device, and for any other reads what the store holds. Failures are values.
+    """Measures on a local device. For any other it only reads the store. Failures are returned, not raised.
 
     `timeout_s` bounds one measurement, and a `deadline` is a `time.monotonic()`. With `refuse_busy` nothing
     runs while another process keeps the device busy. Without `require_store`, a full or read-only disk
@@ -107,7 +108,7 @@ class Measurer:
         return self.device.local
 
     @cached_property
-    def backend(self) -> "Backend":
+    def backend(self) -> Backend:
         return open_backend(self.require_local())
 
     @cached_property
@@ -115,7 +116,7 @@ class Measurer:
         return self.backend.versions()
 
     def stored(self, programs: Iterable[Op | Graph], step: Step) -> dict[str, Record]:
-        """What the store holds of these, by signature or hash. For a device elsewhere, any versions count."""
+        """The stored records, by signature or hash. Library versions must match only for a local device."""
         if self.store is None:
             return {}
         versions = self.versions if self.device.local else None
@@ -123,26 +124,21 @@ class Measurer:
         found = self.store.lookup(map(subject_of, programs), self.device, step, versions, methods)
         return found if self.device.local else {key: one for key, one in found.items() if one.measurement}
 
-    def start(self, step: Step | None = None, *, for_batches: bool = False) -> None:
+    def start(self, *, for_batches: bool = False) -> None:
         """Have the workers start in the background, while the caller does something else."""
-        from lcm.profiling import batches, session
-
-        session.start_worker(self.backend, step or Step())
+        if isolation.import_path(self.backend):
+            isolation.worker_for(self.backend, Step(), profiling=False).start()
         if for_batches:
             batches.start_workers(self.backend, self._batch_workers)
 
     @property
     def batch_size(self) -> int:
         """How many ops `measure_ops` should be given at a time."""
-        from lcm.profiling.batches import OPS_A_WORKER
-
-        return OPS_A_WORKER * self._batch_workers or 1
+        return batches.OPS_PER_WORKER * self._batch_workers or 1
 
     @cached_property
     def _batch_workers(self) -> int:
-        from lcm.profiling.batches import worker_count
-
-        return worker_count(self.backend, self.device)
+        return batches.worker_count(self.backend, self.device)
 
     def measure_op(
         self,
@@ -154,16 +150,13 @@ class Measurer:
         family: str = "",
         fresh: bool = False,
     ) -> Record:
-        """The op alone. It is `trusted`, and may be a custom one, if it was not read from a file."""
+        """Measure the op alone. It is `trusted`, and may be a custom op, if it was not read from a file."""
         request = Request(op, step or Step(), family, trusted)
-        return self._answer(request, fresh) or self._measure(request, deadline)
+        return self._without_running(request, fresh) or self._measure(request, deadline)
 
     def measure_ops(self, requests: Sequence[Request], *, deadline: float = math.inf) -> list[Record]:
-        """Ops alone. Where a profiler can take them as a batch, they get kernels and no host time."""
-        from lcm.profiling import batches
-        from lcm.profiling.session import Limits
-
-        records = [self._answer(request, fresh=False) for request in requests]
+        """Measure each op alone. Those that a profiler takes as a batch get kernels but no host time."""
+        records = [self._without_running(request, fresh=False) for request in requests]
         count = self._batch_workers
         jobs = {
             index: job
@@ -174,7 +167,7 @@ class Measurer:
         }
         if jobs:
             limits = Limits(deadline, self._timeout_s or _OP_TIMEOUT_S)
-            outcomes, spent_s = batches.conduct(self.backend, list(jobs.values()), count, limits)
+            outcomes, spent_s = batches.measure_jobs(self.backend, list(jobs.values()), count, limits)
             measured = {
                 index: self._record(requests[index], outcome, spent_s / len(jobs), "kernels")
                 for index, outcome in zip(jobs, outcomes, strict=True)
@@ -191,65 +184,57 @@ class Measurer:
         self,
         graph: Graph,
         *,
-        live: "UserProgram | Builder | None" = None,
+        live: UserProgram | Builder | None = None,
         deadline: float = math.inf,
         family: str = "",
         fresh: bool = False,
     ) -> Record:
-        """The whole step. With `live`, the program that the graph was traced from gives the step's time."""
+        """Measure a whole step. If `live` gives the program behind the graph, the time is that program's."""
         request = Request(graph, graph.step, family, not graph.from_file)
-        return self._answer(request, fresh) or self._measure(request, deadline, live)
+        return self._without_running(request, fresh) or self._measure(request, deadline, live)
 
-    def _answer(self, request: Request, fresh: bool) -> Record | None:
-        """The record, if nothing has to run for it."""
+    def _without_running(self, request: Request, fresh: bool) -> Record | None:
+        """The record of work that launches no kernel or that the store holds, and otherwise None."""
         self.require_local()
         program = request.program
         if all(map(kinds.is_free, ops_of(program))):
-            return self._record(request, _nothing(program))
+            return self._record(request, _zero_cost(program))
         known = None if fresh else self.stored([program], request.step).get(subject_of(program))
         return known if known and _was_tried(known) else None
 
     def _measure(
-        self, request: Request, deadline: float, live: "UserProgram | Builder | None" = None
+        self, request: Request, deadline: float, live: UserProgram | Builder | None = None
     ) -> Record:
-        from lcm.profiling import session
-
         job = self._job(request)
         usual_s = _OP_TIMEOUT_S if job.task == "op" else _STEP_TIMEOUT_S
         timeout_s = self._timeout_s or (_COMPILE_TIMEOUT_S if _compiles(request) else usual_s)
-        outcome, spent_s = session.conduct(
-            self.backend, job, live, self._refusal(request), deadline, timeout_s
-        )
+        limits = Limits(deadline, timeout_s)
+        outcome, spent_s = session.measure_job(self.backend, job, live, self._refusal(request), limits)
         if isinstance(outcome, Measurement) and job.task == "step":
-            outcome = self._with_host(outcome, deadline)
+            outcome = self._with_host_probe(outcome, deadline)
         record = self._record(request, outcome, spent_s)
         self._keep(record)
         return record
 
-    def _with_host(self, step: Measurement, deadline: float) -> Measurement:
-        """A device that is the host has no probe of its own, which each fork would have to repeat."""
+    def _with_host_probe(self, step: Measurement, deadline: float) -> Measurement:
+        """On a CPU the host is probed here, once, because each fork would have to repeat the probe."""
         if step.host_python_ns or self.backend.device.type != "cpu" or time.monotonic() + PROBE_S > deadline:
             return step
         return replace(step, host_python_ns=local_host(self.device).python_ns)
 
-    def _job(self, request: Request) -> "Job":
-        from lcm.profiling.jobs import Job
-        from lcm.profiling.session import threads_of
-
+    def _job(self, request: Request) -> Job:
         return Job(
             "op" if isinstance(request.program, Op) else "step",
             request.program,
             request.step,
             self.sampling,
-            threads_of(self.device),
+            self.device.processors if self.device.local == "cpu" else torch.get_num_threads(),
             self.device.memory_bytes,
             self._memory_limit_bytes,
             self._refuse_busy,
         )
 
     def _refusal(self, request: Request) -> Failure | None:
-        from lcm.profiling.executor import allowlist
-
         why = allowlist.refusal(ops_of(request.program), trusted=request.trusted, allow_ops=self._allow_ops)
         return Failure("refused", why) if why else None
 
@@ -288,7 +273,7 @@ def _is_reusable(outcome: Outcome) -> bool:
     return outcome.cause not in _NOT_TRIED and not outcome.circumstantial
 
 
-def _nothing(program: Op | Graph) -> Measurement:
+def _zero_cost(program: Op | Graph) -> Measurement:
     """What work without a kernel costs."""
     nothing = Measurement((0.0,), host_time_ms=0.0)
     if isinstance(program, Op):

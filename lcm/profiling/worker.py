@@ -72,7 +72,7 @@ def _receive(jobs: queue.SimpleQueue[str]) -> NoReturn:
 
 
 def _recover(backend: Backend, check: bool) -> bool:
-    """False after an error that ruins the process, such as a CUDA assert."""
+    """Clean up after a job. Return False if an error has ruined the process, as a CUDA assert does."""
     try:
         if check:
             backend.synchronize()

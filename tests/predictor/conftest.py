@@ -23,13 +23,13 @@ def measured(monkeypatch):
     """The name of each op that is really measured, or "whole" for a step, in order."""
     from lcm.profiling import session
 
-    names, conduct = [], session.conduct
+    names, measure_job = [], session.measure_job
 
     def watched(backend, job, *rest):
         names.append(job.program.name if job.task == "op" else "whole")
-        return conduct(backend, job, *rest)
+        return measure_job(backend, job, *rest)
 
-    monkeypatch.setattr(session, "conduct", watched)
+    monkeypatch.setattr(session, "measure_job", watched)
     return names
 
 

@@ -15,7 +15,7 @@ import torch
 
 import lcm
 from lcm.graph import Step
-from lcm.profiling import session
+from lcm.profiling import isolation
 from lcm.profiling.lock import device_lock
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.sampling import Sampling
@@ -52,7 +52,7 @@ def raised():
 
 
 def cpu_worker():
-    worker = session.worker_for(Measurer("cpu").backend, Step(), profiling=False)
+    worker = isolation.worker_for(Measurer("cpu").backend, Step(), profiling=False)
     assert worker.wait_until_ready(time.monotonic() + 600) is None
     return psutil.Process(worker._process.pid)
 

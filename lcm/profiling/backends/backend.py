@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -11,11 +11,9 @@ from lcm.devices import DeviceSpec
 from lcm.devices.hosts import Host
 from lcm.devices.names import register_backend
 from lcm.errors import LcmError
+from lcm.profiling.backends.kineto import Profile
 from lcm.profiling.executor.interpreter import Watch
 from lcm.store.record import Method
-
-if TYPE_CHECKING:
-    from lcm.profiling.backends.kineto import Profile
 
 
 class Workload(Protocol):
@@ -53,7 +51,7 @@ class Backend(ABC):
     repeatability: ClassVar[float] = 0.0
     """By what share two runs of the same work may differ, however close their samples are."""
     profiles_kernels: ClassVar[bool] = False
-    """It has a `profile`."""
+    """Whether `profile` is implemented."""
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -77,7 +75,7 @@ class Backend(ABC):
         return {"torch": str(torch.__version__)}
 
     def identity(self) -> str:
-        """The same in every process that means this piece of hardware. One of them measures at a time."""
+        """A name for this piece of hardware that is the same in every process. The device's lock uses it."""
         return f"{type(self).__qualname__}-{self.index}"
 
     def start(self) -> None:  # noqa: B027
@@ -109,7 +107,7 @@ class Backend(ABC):
     def rest(self, worked_ms: float) -> None:  # noqa: B027
         """Pause after so much work on an op alone, if the device would slow down under a steady load."""
 
-    def profile(self, work: Callable[[], object], *, operators: bool = False) -> "Profile | None":
+    def profile(self, work: Callable[[], object], *, operators: bool = False) -> Profile | None:
         """The kernels that `work` launches, or None. It is asked in a process that takes no other times."""
         return None
 

@@ -28,7 +28,7 @@ class CpuBackend(Backend):
         return local_cpu.cpu_spec()
 
     def standardize(self) -> None:
-        # Stand-in values can decay to denormals, which real ones rarely are. Later threads inherit the flag.
+        # Synthetic values can decay to denormals, which real ones rarely are. Later threads inherit the flag.
         torch.set_flush_denormal(True)
         if _GLIBC:
             # By default these two follow the process's history, and with them whether a result's pages

@@ -1,4 +1,4 @@
-"""The CUDA backend. tests/profiling/test_cuda.py is what it must pass on a GPU."""
+"""The CUDA backend. tests/profiling/backends/test_cuda.py is what it must pass on a GPU."""
 
 import ctypes
 import statistics
@@ -16,7 +16,7 @@ from lcm.devices.local_cuda import cuda_spec
 from lcm.profiling.backends.backend import Backend, MemoryUse, Workload
 from lcm.profiling.backends.kineto import Profile, profiled
 
-_CYCLES_A_MS = 2_000_000
+_CYCLES_PER_MS = 2_000_000
 _ISSUE_MS = 0.04
 """A generous guess at what the host takes to issue one call."""
 _BUSY_ROUND_TRIP_MS = 0.5
@@ -180,7 +180,7 @@ class CudaBackend(Backend):
         cuda.empty_cache()
 
     def busy(self) -> bool:
-        """By how long an empty kernel waits. NVML cannot tell our own load from another's in a container."""
+        """Judged by how long an empty kernel waits. In a container NVML cannot tell whose the load is."""
         trips_ms = []
         with cuda.device(self.index):
             self.synchronize()
@@ -225,4 +225,4 @@ class CudaBackend(Backend):
 
 def _spin(time_ms: float) -> None:
     """Occupy the current stream for about this long."""
-    cuda._sleep(int(time_ms * _CYCLES_A_MS))
+    cuda._sleep(int(time_ms * _CYCLES_PER_MS))

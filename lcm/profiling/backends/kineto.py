@@ -13,7 +13,10 @@ _OP = "lcm op "
 
 
 class Profile(NamedTuple):
-    """Host events are in order of time, and count as one thread's: autograd's runs while its caller waits."""
+    """The profiler's events, in order of time.
+
+    All host events count as one thread's, because autograd's thread runs only while its caller waits.
+    """
 
     runs: dict[int, Event]
     """Each `run_range`, by its number."""
@@ -22,7 +25,7 @@ class Profile(NamedTuple):
     operators: list[Event]
     """The dispatcher's ops and autograd's nodes. `args["shape"]` is that of a first tensor argument."""
     calls: list[Event]
-    """Into the CUDA runtime and driver."""
+    """Calls into the CUDA runtime and driver."""
     activities: list[Event]
     """Kernels, copies and memsets."""
     allocations: list[tuple[Event, int]]
@@ -56,7 +59,7 @@ def op_range(op_id: int) -> AbstractContextManager[object]:
 
 
 def profiled(work: Callable[[], object], *, cuda: bool, operators: bool = False) -> Profile:
-    """With `cuda` it records kernels, and without, memory. `operators` adds those, and memory in any case."""
+    """Record kernels with `cuda`, and memory without it. `operators` adds the ops, and memory too."""
     with profiler.profile(
         use_device="cuda" if cuda else None,
         use_kineto=True,

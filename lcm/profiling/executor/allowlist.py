@@ -8,7 +8,7 @@ from importlib import import_module
 
 from lcm.graph import Op, kinds
 from lcm.graph.passes import fusion
-from lcm.profiling.executor.calls import overload_of
+from lcm.profiling.executor.binding import overload_of
 from lcm.tracing.internals import is_dispatched, schema_of
 
 OPT_IN_VARIABLE = "LCM_ALLOW_OPS"

@@ -1,4 +1,4 @@
-"""Ops wired together for running, with views of storages and frees at the recorded moments."""
+"""Running a list of ops in order, and freeing each storage at the moment that the trace recorded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,26 +10,26 @@ from torch import Tensor
 
 from lcm.graph import Node, Op, TensorSpec
 from lcm.graph.passes import fusion
-from lcm.profiling.executor.calls import Call, dtype_of, overload_of, tensors_in, view
+from lcm.profiling.executor.binding import BoundOp, dtype_of, overload_of, tensors_in, view
 
 Watch = Callable[[int], AbstractContextManager[object]]
 """Gives the context that the op with this id runs in."""
 
-Place = tuple[int, TensorSpec]
-"""A storage, and how a tensor lies in it."""
+StorageView = tuple[int, TensorSpec]
+"""A tensor, as the number of its storage and its layout there."""
 
 
 @dataclass(slots=True)
 class _Instruction:
     op: Op
-    call: Call
+    call: BoundOp
     views: list[tuple[int, int, TensorSpec]]
     """(register, the register of a tensor in the same storage, spec) for inputs that no op returned."""
     inputs: list[int]
     outputs: list[int]
     frees: list[int]
-    checked: bool = True
-    """Its results are compared with their specs. That stops once they have agreed."""
+    needs_check: bool = True
+    """Whether its results are still compared with their specs, which stops once they have agreed."""
 
 
 class Interpreter:
@@ -38,25 +38,25 @@ class Interpreter:
     def __init__(
         self,
         nodes: Iterable[Node | fusion.FusedCall],
-        results: Iterable[Place],
-        binder: Callable[[Op], Call],
+        results: Iterable[StorageView],
+        binder: Callable[[Op], BoundOp],
         freed_after: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self.sources: dict[Place, int] = {}
+        self.sources: dict[StorageView, int] = {}
         """The tensors that come from outside, and their registers."""
         self._size = 0
-        self._current: dict[Place, int] = {}
-        self._held: defaultdict[int, list[int]] = defaultdict(list)
-        self._made: dict[int, int] = {}
+        self._register_of: dict[StorageView, int] = {}
+        self._registers_in: defaultdict[int, list[int]] = defaultdict(list)
+        self._first_result: dict[int, int] = {}
         self._instructions = []
         for index, node in enumerate(nodes):
             instruction = self._instruction(node.op, binder(node.op), node.inputs, node.outputs)
             instruction.frees = [
-                r for storage in (freed_after or {}).get(index, ()) for r in self._held[storage]
+                r for storage in (freed_after or {}).get(index, ()) for r in self._registers_in[storage]
             ]
             self._instructions.append(instruction)
         self._last_views: list[tuple[int, int, TensorSpec]] = []
-        self._results = [self._read(place, self._last_views) for place in results]
+        self._results = [self._read(tensor, self._last_views) for tensor in results]
 
     def __call__(self, sources: list[Tensor], watch: Watch | None = None) -> list[Tensor]:
         """Run on a tensor for each of `self.sources`. The list is emptied, so that they can be freed."""
@@ -64,71 +64,73 @@ class Interpreter:
         for register in reversed(self.sources.values()):
             registers[register] = sources.pop()
         read = registers.__getitem__
-        for index, step in enumerate(self._instructions):
-            for register, base, spec in step.views:
+        for index, instruction in enumerate(self._instructions):
+            for register, base, spec in instruction.views:
                 registers[register] = view(registers[base], spec)
             try:
                 if watch is None:
-                    result = step.call([*map(read, step.inputs)])
+                    result = instruction.call([*map(read, instruction.inputs)])
                 else:
                     with watch(index):
-                        result = step.call([*map(read, step.inputs)])
+                        result = instruction.call([*map(read, instruction.inputs)])
             except Exception as error:
-                error.add_note(f"op {index}, {step.op.name}")
+                error.add_note(f"op {index}, {instruction.op.name}")
                 raise
-            if not step.checked and type(result) is Tensor:
-                registers[step.outputs[0]] = result
+            if not instruction.needs_check and type(result) is Tensor:
+                registers[instruction.outputs[0]] = result
             else:
-                _keep(step, tensors_in(result), registers)
+                _store_results(instruction, tensors_in(result), registers)
             del result
-            for register in step.frees:
+            for register in instruction.frees:
                 registers[register] = None  # type: ignore[call-overload]
         for register, base, spec in self._last_views:
             registers[register] = view(registers[base], spec)
         return [*map(read, self._results)]
 
-    def _instruction(self, op: Op, call: Call, inputs: Sequence[int], outputs: Sequence[int]) -> _Instruction:
+    def _instruction(
+        self, op: Op, call: BoundOp, inputs: Sequence[int], outputs: Sequence[int]
+    ) -> _Instruction:
         views: list[tuple[int, int, TensorSpec]] = []
-        reads = [self._read(place, views) for place in zip(inputs, op.inputs, strict=True)]
+        reads = [self._read(tensor, views) for tensor in zip(inputs, op.inputs, strict=True)]
         if torch.Tag.inplace_view in _tags(op):  # It would reshape a tensor that others still use.
             views.append((self._register(inputs[0]), reads[0], op.inputs[0]))
             reads[0] = views[-1][0]
         writes = []
         for storage, spec in zip(outputs, op.outputs, strict=True):
-            self._current[storage, spec] = register = self._register(storage)
+            self._register_of[storage, spec] = register = self._register(storage)
             if storage not in inputs:
-                self._made.setdefault(storage, register)
+                self._first_result.setdefault(storage, register)
             writes.append(register)
         return _Instruction(op, call, views, reads, writes, [])
 
-    def _read(self, place: Place, views: list[tuple[int, int, TensorSpec]]) -> int:
-        if place not in self._current:
-            storage, spec = place
-            self._current[place] = register = self._register(storage)
-            if storage in self._made:
-                views.append((register, self._made[storage], spec))
+    def _read(self, tensor: StorageView, views: list[tuple[int, int, TensorSpec]]) -> int:
+        if tensor not in self._register_of:
+            storage, spec = tensor
+            self._register_of[tensor] = register = self._register(storage)
+            if storage in self._first_result:
+                views.append((register, self._first_result[storage], spec))
             else:
-                self.sources[place] = register
-        return self._current[place]
+                self.sources[tensor] = register
+        return self._register_of[tensor]
 
     def _register(self, storage: int) -> int:
-        self._held[storage].append(self._size)
+        self._registers_in[storage].append(self._size)
         self._size += 1
         return self._size - 1
 
 
-def _keep(step: _Instruction, tensors: list[Tensor], registers: list[Tensor]) -> None:
-    if step.checked:
-        fitted = _fit(step.op, tensors)
+def _store_results(instruction: _Instruction, tensors: list[Tensor], registers: list[Tensor]) -> None:
+    if instruction.needs_check:
+        fitted = _fit(instruction.op, tensors)
         agreed = len(fitted) == len(tensors) and all(a is b for a, b in zip(fitted, tensors, strict=True))
-        step.checked = not agreed or torch.Tag.dynamic_output_shape in _tags(step.op)
+        instruction.needs_check = not agreed or torch.Tag.dynamic_output_shape in _tags(instruction.op)
         tensors = fitted
-    for register, tensor in zip(step.outputs, tensors, strict=True):
+    for register, tensor in zip(instruction.outputs, tensors, strict=True):
         registers[register] = tensor
 
 
 def _fit(op: Op, tensors: list[Tensor]) -> list[Tensor]:
-    """The op's results as later ops expect them. Stand-in values can change a shape, as `nonzero`'s."""
+    """The op's results as later ops expect them. Synthetic values can change a shape, as `nonzero`'s."""
     if len(tensors) != len(op.outputs):  # A kernel may return what was not asked for, or leave out a blank.
         spare, tensors = tensors.copy(), []
         for spec in op.outputs:
@@ -141,7 +143,7 @@ def _fit(op: Op, tensors: list[Tensor]) -> list[Tensor]:
     for index, (tensor, spec) in enumerate(zip(tensors, op.outputs, strict=True)):
         if tensor.shape != spec.shape and torch.Tag.dynamic_output_shape in _tags(op):
             tensor = fitted[index] = _resized(tensor, spec.shape)
-        if index not in shared and tensor.shape == spec.shape and _lies_otherwise(tensor, spec):
+        if index not in shared and tensor.shape == spec.shape and _has_other_strides(tensor, spec):
             storage = tensor.new_empty(spec.span_bytes // spec.item_bytes)
             fitted[index] = storage.as_strided(spec.shape, spec.strides, spec.offset).copy_(tensor)
     return fitted
@@ -156,7 +158,7 @@ def _resized(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def _lies_otherwise(tensor: Tensor, spec: TensorSpec) -> bool:
+def _has_other_strides(tensor: Tensor, spec: TensorSpec) -> bool:
     if tensor.layout != torch.strided or not spec.numel:
         return False
     strides = zip(spec.shape, spec.strides, tensor.stride(), strict=True)

@@ -1,4 +1,4 @@
-"""What a library's forward op saves for its backward op, where no stand-in will do.
+"""What a library's forward op saves for its backward op, where synthetic values will not do.
 
 Only the library knows the size and the layout of such a buffer. cuDNN refuses a reserve that is smaller than
 its own with CUDNN_STATUS_BAD_PARAM, and oneDNN crashes on a workspace that it did not write.
@@ -12,16 +12,16 @@ from torch import Tensor
 
 from lcm.errors import LcmError
 from lcm.graph import Input, Op
-from lcm.profiling.executor.calls import bind, overload_of
+from lcm.profiling.executor.binding import bind, overload_of
 from lcm.tracing.internals import schema_of
 
 
 class _Saved(NamedTuple):
     argument: str
-    """Of the backward op."""
+    """The backward op's argument that takes the buffer."""
     forward: str
     result: int
-    """Its place among the forward op's results."""
+    """The buffer's position among the forward op's results."""
     renamed: Mapping[str, str] = {}
     """The backward op's names for the forward op's arguments, where they differ."""
 

@@ -1,4 +1,4 @@
-"""Values that stand in for the user's data.
+"""Synthetic values, for running ops without the user's data.
 
 They are random, because zeros run faster. They keep their meaning too: an index stays within what it
 indexes, a variance is positive, and weights are scaled so that a deep network neither overflows nor sinks
@@ -16,7 +16,7 @@ from torch import Tensor
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec
 from lcm.graph.kinds import FUSED, base_name, kind_of
 from lcm.graph.passes import fusion
-from lcm.profiling.executor.calls import dtype_of
+from lcm.profiling.executor.binding import dtype_of
 
 # Drawing is slower than most ops on a CPU, so a draw is repeated. A prime length lines up with no shape.
 _PERIOD = 16_381
@@ -32,24 +32,24 @@ _POSITIVE_ARGUMENTS = frozenset(
 _DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
-class Use(NamedTuple):
+class _Reader(NamedTuple):
     """An op that reads the storage, as its input number `position`."""
 
     op: Op
     position: int
 
 
-class Rule(NamedTuple):
-    """What integers must be like. `high` is excluded."""
+class _Constraint(NamedTuple):
+    """What an op requires of the integers that it reads. `high` is excluded."""
 
     low: int = 0
     high: int = 2
     ascending: bool = False
     total: int | None = None
-    """What those that the op sees must add up to."""
+    """The sum that the op requires of them."""
 
 
-class StandIns:
+class SyntheticData:
     """The contents of the storages that a graph finds there when it starts."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
@@ -57,34 +57,38 @@ class StandIns:
         # Seeds go by position among these, which fusing a graph does not change.
         present = [number for number, storage in enumerate(graph.storages) if storage.allocated_at is None]
         self._seeds = {number: seed for seed, number in enumerate(present)}
-        self._uses: defaultdict[int, list[Use]] = defaultdict(list)
-        for number, use in _uses(graph.nodes):
+        self._readers: defaultdict[int, list[_Reader]] = defaultdict(list)
+        for number, reader in _readers(graph.nodes):
             if number in self._seeds:
-                self._uses[number].append(use)
+                self._readers[number].append(reader)
 
     def make(self, storage: int | Storage, spec: TensorSpec) -> Tensor:
-        """A flat tensor that fills a storage, given by its number if it has one, which is seen as `spec`."""
+        """A flat tensor of `spec`'s dtype that fills a storage, which is given by number if it has one."""
         if isinstance(storage, Storage):
-            return _stand_in(storage, spec, [], self._device, torch.Generator())
+            return _filled(storage, spec, [], self._device, torch.Generator())
         generator = torch.Generator().manual_seed(self._seeds.get(storage, 0))
-        return _stand_in(self._storages[storage], spec, self._uses[storage], self._device, generator)
+        return _filled(self._storages[storage], spec, self._readers[storage], self._device, generator)
 
 
-def _uses(nodes: Sequence[Node]) -> Iterator[tuple[int, Use]]:
+def _readers(nodes: Sequence[Node]) -> Iterator[tuple[int, _Reader]]:
     for node in nodes:
         if node.op.name != FUSED:
-            yield from ((storage, Use(node.op, at)) for at, storage in enumerate(node.inputs))
+            yield from ((storage, _Reader(node.op, at)) for at, storage in enumerate(node.inputs))
             continue
         for inner in fusion.calls(node.op):
             for at, slot in enumerate(inner.inputs):
                 if slot < len(node.inputs):
-                    yield node.inputs[slot], Use(inner.op, at)
+                    yield node.inputs[slot], _Reader(inner.op, at)
 
 
-def _stand_in(
-    storage: Storage, spec: TensorSpec, uses: list[Use], device: torch.device, generator: torch.Generator
+def _filled(
+    storage: Storage,
+    spec: TensorSpec,
+    readers: list[_Reader],
+    device: torch.device,
+    generator: torch.Generator,
 ) -> Tensor:
-    size_bytes = max(storage.size_bytes, spec.span_bytes, *(op.inputs[at].span_bytes for op, at in uses))
+    size_bytes = max(storage.size_bytes, spec.span_bytes, *(op.inputs[at].span_bytes for op, at in readers))
     dtype = dtype_of(spec)
     flat = torch.empty(
         -(-size_bytes // spec.item_bytes), dtype=dtype, device="cpu" if storage.host else device
@@ -92,17 +96,17 @@ def _stand_in(
     if not len(flat):
         return flat
     if spec.dtype.startswith(("float", "bfloat", "complex")) and not spec.dtype.startswith("float4"):
-        low, high = _float_range(storage, spec, uses)
+        low, high = _float_range(storage, spec, readers)
         draw = torch.empty(min(len(flat), _PERIOD)).uniform_(low, high, generator=generator)
         _tile(flat, draw.to(dtype))
     elif spec.dtype in ("bool", "uint8", "int8", "int16", "int32", "int64"):
-        _fill_integers(flat, storage, spec, uses, generator)
+        _fill_integers(flat, storage, spec, readers, generator)
     else:  # Packed and quantised types take any bits.
         _tile(flat.view(torch.uint8), torch.randint(256, (_PERIOD,), generator=generator).byte())
     return flat
 
 
-def _float_range(storage: Storage, spec: TensorSpec, uses: list[Use]) -> tuple[float, float]:
+def _float_range(storage: Storage, spec: TensorSpec, readers: list[_Reader]) -> tuple[float, float]:
     if storage.kind == "parameter" and len(spec.shape) > 1:
         bound = math.sqrt(3 * spec.shape[0] / max(spec.numel, 1))
         return -bound, bound
@@ -110,23 +114,25 @@ def _float_range(storage: Storage, spec: TensorSpec, uses: list[Use]) -> tuple[f
         base_name(op.name) in _NEED_POSITIVE
         or kind_of(op) == "optimizer"
         or _role(op, at)[0] in _POSITIVE_ARGUMENTS
-        for op, at in uses
+        for op, at in readers
     )
     return (0.25, 0.95) if positive else (-1.0, 1.0)
 
 
 def _fill_integers(
-    flat: Tensor, storage: Storage, spec: TensorSpec, uses: list[Use], generator: torch.Generator
+    flat: Tensor, storage: Storage, spec: TensorSpec, readers: list[_Reader], generator: torch.Generator
 ) -> None:
-    rules = [(rule, use) for use in uses for rule in _rules(*use)]
+    constraints = [(constraint, reader) for reader in readers for constraint in _constraints(*reader)]
     low, high = 0, 2
-    if rules:
-        low, high = max(rule.low for rule, _ in rules), min(rule.high for rule, _ in rules)
+    if constraints:
+        low, high = (
+            max(constraint.low for constraint, _ in constraints),
+            min(constraint.high for constraint, _ in constraints),
+        )
     elif flat.dtype in (torch.int8, torch.uint8):
         high = 128
-    elif (
-        storage.name and storage.value_range is None
-    ):  # It was on "meta", and this is what the tracer assumed.
+    elif storage.name and storage.value_range is None:
+        # The tensor was on "meta", and these are the values that the tracer assumed.
         counts = "position" in storage.name and spec.shape and spec.shape[-1]
         _tile(flat, torch.arange(counts).to(flat.dtype) if counts else flat.new_ones(1))
         return
@@ -134,30 +140,30 @@ def _fill_integers(
         least, greatest = int(storage.value_range[0]), int(storage.value_range[1])
         # A negative value beside positive ones is a marker, such as the label -100, not the end of a range.
         least = least if greatest < 0 else max(least, 0)
-        low, high = (max(low, least), min(high, greatest + 1)) if rules else (least, greatest + 1)
+        low, high = (max(low, least), min(high, greatest + 1)) if constraints else (least, greatest + 1)
         low = min(low, high - 1)
     high = min(high, 2 if flat.dtype == torch.bool else torch.iinfo(flat.dtype).max)
     low = min(low, high)
     draw = torch.randint(low, max(high, low + 1), (min(len(flat), _INDEX_PERIOD),), generator=generator)
     _tile(flat, draw.to(flat.dtype))
 
-    for rule, (op, position) in rules:
+    for constraint, (op, position) in constraints:
         seen = op.inputs[position]
         if seen.dtype != spec.dtype or not seen.numel or seen.touched_bytes < seen.numel * seen.item_bytes:
             continue
         steps = torch.arange(seen.numel + 1)
-        if rule.total is not None:
-            values = (steps * rule.total // seen.numel).diff()[
+        if constraint.total is not None:
+            values = (steps * constraint.total // seen.numel).diff()[
                 torch.randperm(seen.numel, generator=generator)
             ]
-        elif rule.ascending:
-            values = steps[:-1] * (rule.high - 1) // max(seen.numel - 1, 1)
+        elif constraint.ascending:
+            values = steps[:-1] * (constraint.high - 1) // max(seen.numel - 1, 1)
         else:
             continue
         flat.as_strided(seen.shape, seen.strides, seen.offset).copy_(values.view(seen.shape))
 
 
-def _rules(op: Op, position: int) -> Iterator[Rule]:
+def _constraints(op: Op, position: int) -> Iterator[_Constraint]:
     """What `op` requires of the integers in this input."""
     name, (role, place), spec = base_name(op.name), _role(op, position), op.inputs[position]
     if not op.name.startswith("aten."):
@@ -166,54 +172,56 @@ def _rules(op: Op, position: int) -> Iterator[Rule]:
     shape = (data.shape if data else ()) or (1,)
     if name in ("nonzero", "masked_select") and role == ("self" if name == "nonzero" else "mask"):
         count = op.outputs[0].shape[0]
-        yield Rule(total=count * spec.numel // max(math.prod(shape), spec.numel, 1))
+        yield _Constraint(total=count * spec.numel // max(math.prod(shape), spec.numel, 1))
     elif name == "repeat_interleave" and role == "repeats":
-        yield Rule(total=op.outputs[0].numel)
+        yield _Constraint(total=op.outputs[0].numel)
     elif name.startswith("embedding"):
-        yield from _embedding_rules(op, role, spec, shape)
+        yield from _embedding_constraints(op, role, spec, shape)
     elif role == "indices" and name.startswith(("index", "unsafe_index")):
-        yield from _indexing_rules(op, place, shape)
+        yield from _indexing_constraints(op, place, shape)
     elif role == "indices" and "pool" in name:
-        yield Rule(high=math.prod(shape[-3 if "3d" in name else -2 :]))
+        yield _Constraint(high=math.prod(shape[-3 if "3d" in name else -2 :]))
     elif role == "index":
         dim = op.arg("dim")
-        yield Rule(high=math.prod(shape) if dim is None else shape[dim])
+        yield _Constraint(high=math.prod(shape) if dim is None else shape[dim])
     elif role == "target" and name.startswith(("nll_loss", "multi_margin")):
-        yield Rule(high=shape[min(1, len(shape) - 1)])
+        yield _Constraint(high=shape[min(1, len(shape) - 1)])
     elif role.startswith(("cum_seq", "cu_seqlens")) and (
         tokens := op.tensor("query" if role[-1] == "q" else "key")
     ):
-        yield Rule(high=tokens.shape[-3] + 1, ascending=True)
+        yield _Constraint(high=tokens.shape[-3] + 1, ascending=True)
     elif name in _DIVISIONS and role == "other":
-        yield Rule(1, 9)
+        yield _Constraint(1, 9)
     elif kind_of(op) == "sort" and spec.dtype != "bool":
-        yield Rule(high=max(spec.numel, 2))
+        yield _Constraint(high=max(spec.numel, 2))
 
 
-def _embedding_rules(op: Op, role: str, spec: TensorSpec, table: tuple[int, ...]) -> Iterator[Rule]:
+def _embedding_constraints(
+    op: Op, role: str, spec: TensorSpec, table: tuple[int, ...]
+) -> Iterator[_Constraint]:
     indices, gradient = op.tensor("indices"), op.tensor("grad")
     if role in ("indices", "maximum_indices"):
-        yield Rule(high=op.arg("num_weights") or table[0])
+        yield _Constraint(high=op.arg("num_weights") or table[0])
     elif role == "offsets" and indices:
         bags = spec.numel - bool(op.arg("include_last_offset"))
-        yield Rule(high=indices.numel * (spec.numel - 1) // max(bags, 1) + 1, ascending=True)
+        yield _Constraint(high=indices.numel * (spec.numel - 1) // max(bags, 1) + 1, ascending=True)
     elif role == "offset2bag" and gradient:
-        yield Rule(high=gradient.shape[0], ascending=True)
+        yield _Constraint(high=gradient.shape[0], ascending=True)
     elif role == "bag_size":
-        yield Rule(1, 9)
+        yield _Constraint(1, 9)
 
 
-def _indexing_rules(op: Op, place: int, shape: tuple[int, ...]) -> Iterator[Rule]:
+def _indexing_constraints(op: Op, place: int, shape: tuple[int, ...]) -> Iterator[_Constraint]:
     """For ``x[indices]``, where a mask covers as many dimensions as it has."""
     specs = [item and op.inputs[item.index] for item in op.arg("indices")]
     widths = [len(spec.shape) if spec and spec.dtype == "bool" else 1 for spec in specs]
     dim = sum(widths[:place])
     if specs[place].dtype != "bool":
-        yield Rule(high=shape[dim])
+        yield _Constraint(high=shape[dim])
         return
     selected = op.tensor("values") or op.outputs[0]
     if sum(spec is not None for spec in specs) == 1 and len(selected.shape) == len(shape) - widths[place] + 1:
-        yield Rule(total=selected.shape[dim])
+        yield _Constraint(total=selected.shape[dim])
 
 
 def _role(op: Op, position: int) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from lcm.graph.graph import graph_of
 from lcm.graph.passes import fusion
 from lcm.planning import kernel
 from lcm.profiling.backends.cpu import CpuBackend
-from lcm.profiling.executor.runner import Replay, outputs_of
+from lcm.profiling.executor.replay import Replay, outputs_of
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -105,7 +105,7 @@ def gradient_of(function):
         (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), (meta(1, 2, 4, 8),)),
     ],
 )
-def test_stand_ins_suit_each_op_alone_forward_and_backward(function, args):
+def test_synthetic_values_suit_each_op_alone_forward_and_backward(function, args):
     for op, results in alone(gradient_of(function), *args):
         assert results[0].shape == op.outputs[0].shape
         assert not any(result.isnan().any() for result in results), op.name
@@ -130,7 +130,7 @@ def test_masks_keep_their_meaning():
     assert outputs_of(full)[0].all()
 
 
-def test_a_shape_that_depends_on_stand_in_values_is_the_recorded_one():
+def test_a_shape_that_depends_on_synthetic_values_is_the_recorded_one():
     graph = lcm.capture(lambda x: (x > 0.9).nonzero().sum(1), (torch.linspace(0, 1, 500),), device="cpu")
     assert outputs_of(graph)[0].shape == graph.outputs[0][1].shape
 

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from lcm.profiling.sampling import Sample, Sampling, Timer
+from lcm.profiling.sampling import Sampling
+from lcm.profiling.timing import Sample, Timer
 from lcm.store.record import Measurement
 
 

@@ -11,21 +11,21 @@ from lcm.errors import LcmError
 from lcm.graph import Input, Op, Symbol, TensorSpec, kinds
 from lcm.tracing.internals import Overload, schema_of
 
-Call = Callable[[Sequence[Tensor]], Any]
+BoundOp = Callable[[Sequence[Tensor]], Any]
 """Takes the op's inputs in order, and returns what the op returns."""
 
 _SYMBOL_TYPES = {"dtype": torch.dtype, "memory_format": torch.memory_format, "layout": torch.layout}
 
 
 @lru_cache(maxsize=2**12)
-def bind(op: Op, device: torch.device) -> Call:
+def bind(op: Op, device: torch.device) -> BoundOp:
     """All that does not depend on the tensors is done here, once, because the call itself is timed."""
     if op.name == kinds.KERNEL:
         equation = op.arg("einsum")
         return lambda inputs: torch.einsum(equation, *inputs)
     function = overload_of(op.name, op.overload)
     assert function is not None, "the allowlist refuses an op that is not defined"
-    if kinds.base_name(op.name).startswith("assert"):  # It is about the user's values, not their stand-ins.
+    if kinds.base_name(op.name).startswith("assert"):  # It need not hold for synthetic values.
         return lambda inputs: None
 
     given = dict(op.args)
@@ -43,12 +43,12 @@ def bind(op: Op, device: torch.device) -> Call:
     call: Callable[..., Any] = function
     if any(map(_holds_input, kwargs.values())) or any(type(a) is list and _holds_input(a) for a in args):
         return lambda inputs: call(*_fill(args, inputs), **{k: _fill(v, inputs) for k, v in kwargs.items()})
-    places = [(place, value.index) for place, value in enumerate(args) if isinstance(value, Input)]
+    positions = [(position, value.index) for position, value in enumerate(args) if isinstance(value, Input)]
 
     def call_with(inputs: Sequence[Tensor]) -> Any:
         filled = args.copy()
-        for place, index in places:
-            filled[place] = inputs[index]
+        for position, index in positions:
+            filled[position] = inputs[index]
         return call(*filled, **kwargs)
 
     return call_with

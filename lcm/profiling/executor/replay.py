@@ -12,10 +12,10 @@ from lcm.graph import Graph, Op, TensorSpec, kinds
 from lcm.graph.graph import graph_of
 from lcm.graph.passes import fusion
 from lcm.profiling.executor.allowlist import refusal
-from lcm.profiling.executor.calls import Call, bind, view
-from lcm.profiling.executor.interpreter import Interpreter, Place, Watch
+from lcm.profiling.executor.binding import BoundOp, bind, view
+from lcm.profiling.executor.interpreter import Interpreter, StorageView, Watch
 from lcm.profiling.executor.saved_state import saved_by_forward, saved_input
-from lcm.profiling.executor.synthetic import StandIns
+from lcm.profiling.executor.synthetic import SyntheticData
 
 _BYTES = TensorSpec((), (), "bits8")
 """How a storage that no op reads is filled."""
@@ -42,17 +42,17 @@ class Replay:
         for number, storage in enumerate(graph.storages):
             if storage.freed_after is not None:
                 freed_after[storage.freed_after].append(number)
-        results = [place for place in graph.outputs if graph.storages[place[0]].freed_after is None]
+        results = [each for each in graph.outputs if graph.storages[each[0]].freed_after is None]
         self._result_count = len(results)
         nodes = graph.nodes
         if self.compiled:
             results += _left_behind(graph)
             nodes = tuple(node for node in nodes if kinds.kind_of(node.op) != "sync")
         binder = partial(_bind, device=device, generated=generated and not self.compiled)
-        self._plan = Interpreter(nodes, results, binder, None if self.compiled else freed_after)
+        self._interpreter = Interpreter(nodes, results, binder, None if self.compiled else freed_after)
 
-        self._stand_ins = StandIns(graph, device)
-        needed = dict(reversed(self._plan.sources.keys()))
+        self._data = SyntheticData(graph, device)
+        needed = dict(reversed(self._interpreter.sources.keys()))
         present = [
             n for n, storage in enumerate(graph.storages) if storage.allocated_at is None or n in needed
         ]
@@ -65,27 +65,31 @@ class Replay:
             if graph.storages[number].freed_after is not None
             or (number in written and needed[number].dtype in ("int32", "int64"))
         }
-        self._resident = {
-            number: values[number] if values and number in values else self._stand_in(number)
+        self._persistent = {
+            number: values[number] if values and number in values else self._synthetic(number)
             for number in present
             if number not in self._renewed
         }
         self.resident_bytes = sum(
-            graph.storages[number].size_bytes for number in self._resident if not graph.storages[number].host
+            graph.storages[number].size_bytes
+            for number in self._persistent
+            if not graph.storages[number].host
         )
         self._views = [
-            None if storage in self._renewed else view(self._resident[storage], spec)
-            for storage, spec in self._plan.sources
+            None if storage in self._renewed else view(self._persistent[storage], spec)
+            for storage, spec in self._interpreter.sources
         ]
         self.reset()
         self._save_state()
-        self._step = _generate(self._plan, self._sources) if self.compiled else self._plan
+        self._step = (
+            _compile_with_inductor(self._interpreter, self._sources) if self.compiled else self._interpreter
+        )
 
     def reset(self) -> None:
         """Prepare the next run. It is not part of the step, and is not timed."""
         self._sources: list[Tensor] = []
-        fresh = {number: self._stand_in(number) for number in self._renewed}
-        for tensor, (storage, spec) in zip(self._views, self._plan.sources, strict=True):
+        fresh = {number: self._synthetic(number) for number in self._renewed}
+        for tensor, (storage, spec) in zip(self._views, self._interpreter.sources, strict=True):
             self._sources.append(view(fresh[storage], spec) if tensor is None else tensor)
 
     def run(self, watch: Watch | None = None) -> list[Tensor]:
@@ -95,24 +99,24 @@ class Replay:
     def first_op(self) -> Callable[[], object]:
         """The call of the first op, bare, for timing it alone."""
         node = self._graph.nodes[0]
-        sources = dict(zip(self._plan.sources, self._sources, strict=True))
-        inputs = [sources[place] for place in zip(node.inputs, node.op.inputs, strict=True)]
+        sources = dict(zip(self._interpreter.sources, self._sources, strict=True))
+        inputs = [sources[each] for each in zip(node.inputs, node.op.inputs, strict=True)]
         return partial(_bind(node.op, device=self._device, generated=True), inputs)
 
     def _save_state(self) -> None:
-        """A backward op that runs without its forward op needs the buffer that this would have saved."""
-        slots = {place: slot for slot, place in enumerate(self._plan.sources)}
+        """A backward op that runs without its forward op needs the buffer that the forward op saves."""
+        slots = {each: slot for slot, each in enumerate(self._interpreter.sources)}
         for node in self._graph.nodes:
             if (position := saved_input(node.op)) is None:
                 continue
-            places = list(zip(node.inputs, node.op.inputs, strict=True))
-            if all(place in slots for place in places):
-                inputs = [self._sources[slots[place]] for place in places]
-                slot = slots[places[position]]
+            tensors = list(zip(node.inputs, node.op.inputs, strict=True))
+            if all(each in slots for each in tensors):
+                inputs = [self._sources[slots[each]] for each in tensors]
+                slot = slots[tensors[position]]
                 self._views[slot] = self._sources[slot] = saved_by_forward(node.op, inputs, self._device)
 
-    def _stand_in(self, number: int) -> Tensor:
-        return self._stand_ins.make(number, self._specs[number])
+    def _synthetic(self, number: int) -> Tensor:
+        return self._data.make(number, self._specs[number])
 
 
 def outputs_of(
@@ -125,7 +129,7 @@ def outputs_of(
     """Run once, in this process, and return the results. The given tensors are not changed.
 
     `inputs` fill the graph's input storages in order, or any storages by number, and must lie in their own
-    storages as the graph says. The rest get stand-ins, which are the same for a graph and its fused form.
+    storages as the graph says. The rest get synthetic values, the same ones for a graph and its fusion.
     """
     graph = graph_of(program) if isinstance(program, Op) else program
     if why := refusal((node.op for node in graph.nodes), trusted=not graph.from_file):
@@ -147,30 +151,30 @@ def outputs_of(
 
 
 @lru_cache(maxsize=2**12)
-def _bind(op: Op, *, device: torch.device, generated: bool) -> Call:
+def _bind(op: Op, *, device: torch.device, generated: bool) -> BoundOp:
     if op.name != kinds.FUSED:
         return bind(op, device)
     results = zip(fusion.result_slots(op), op.outputs, strict=True)
-    plan = Interpreter(fusion.calls(op), results, partial(_bind, device=device, generated=False))
-    sources = [(slot, None if spec == op.inputs[slot] else spec) for slot, spec in plan.sources]
-    kernel: Callable[..., list[Tensor]] | None = None if generated else plan
+    interpreter = Interpreter(fusion.calls(op), results, partial(_bind, device=device, generated=False))
+    sources = [(slot, None if spec == op.inputs[slot] else spec) for slot, spec in interpreter.sources]
+    kernel: Callable[..., list[Tensor]] | None = None if generated else interpreter
 
     def call(inputs: Sequence[Tensor]) -> list[Tensor]:
         nonlocal kernel
         tensors = [inputs[slot] if spec is None else view(inputs[slot], spec) for slot, spec in sources]
-        kernel = kernel or _generate(plan, tensors)
+        kernel = kernel or _compile_with_inductor(interpreter, tensors)
         return kernel(tensors)
 
     return call
 
 
-def _generate(plan: Interpreter, examples: list[Tensor]) -> Callable[..., list[Tensor]]:
-    """`plan` as Inductor's code. There is no Python left to trace, so Dynamo is not needed."""
+def _compile_with_inductor(interpreter: Interpreter, examples: list[Tensor]) -> Callable[..., list[Tensor]]:
+    """`interpreter` as Inductor's code. There is no Python left to trace, so Dynamo is not needed."""
     from torch import _inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.no_grad():
-        module = make_fx(lambda *sources: plan(list(sources)), tracing_mode="fake")(*examples)
+        module = make_fx(lambda *sources: interpreter(list(sources)), tracing_mode="fake")(*examples)
         kernel = _inductor.compile(module, list(examples))
 
     def call(sources: list[Tensor], watch: Watch | None = None) -> list[Tensor]:
@@ -181,12 +185,12 @@ def _generate(plan: Interpreter, examples: list[Tensor]) -> Callable[..., list[T
     return call
 
 
-def _left_behind(graph: Graph) -> list[Place]:
+def _left_behind(graph: Graph) -> list[StorageView]:
     """The gradients and whatever else outlives the step, which a compiler must not drop as unused."""
-    places = {
+    tensors = {
         storage: spec
         for node in graph.nodes
         for storage, spec in zip(node.outputs, node.op.outputs, strict=True)
         if graph.storages[storage].allocated_at is not None and graph.storages[storage].freed_after is None
     }
-    return list(places.items())
+    return list(tensors.items())
