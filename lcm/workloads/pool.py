@@ -1,18 +1,16 @@
 """Processes that build and trace models side by side.
 
-Unlike multiprocessing's, they are spoken to in lines of JSON, and never import the caller's main module.
+When a process dies, its `ProcessPoolExecutor` fails every call that is waiting. So each process here has an
+executor of its own, and a thread that hands it one call at a time.
 """
 
-import json
+import multiprocessing
 import os
-import queue
-import subprocess
-import sys
+import signal
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from importlib import import_module
-from pathlib import Path
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from lcm.errors import LcmError, first_line
@@ -23,89 +21,46 @@ class ProcessLost(LcmError):
 
 
 class Pool:
-    """Calls one module-level function, whose arguments and result are JSON. Processes start on demand."""
+    """Calls one module-level function. Processes start on demand, and end with the pool or its process."""
 
     def __init__(self, function: Callable[..., Any], size: int) -> None:
-        self._processes = [_Process(function) for _ in range(size)]
-        self._idle: queue.LifoQueue[_Process] = queue.LifoQueue()
-        for process in self._processes:
-            self._idle.put(process)
-        self._threads = ThreadPoolExecutor(size)
+        self._function = function
+        self._threads, self._per_thread = ThreadPoolExecutor(size), threading.local()
+        # Nothing is sent through this pipe. The processes exit when its writing end is closed.
+        self._reading, self._writing = multiprocessing.Pipe(duplex=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in self._processes:
-            process.close()
+        self._writing.close()
 
     def submit(self, *arguments: Any) -> Future[Any]:
         """What the function raises becomes an LcmError."""
         return self._threads.submit(self._call, arguments)
 
     def _call(self, arguments: tuple[Any, ...]) -> Any:
-        process = self._idle.get()
+        if not hasattr(self._per_thread, "executor"):
+            spawn = multiprocessing.get_context("spawn")
+            self._per_thread.executor = ProcessPoolExecutor(1, spawn, _set_up, (self._reading,))
         try:
-            return process.call(arguments)
-        finally:
-            self._idle.put(process)
+            return self._per_thread.executor.submit(_run, self._function, arguments).result()
+        except BrokenExecutor:
+            del self._per_thread.executor
+            raise ProcessLost("The tracing process died.") from None
 
 
-class _Process:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._command = [sys.executable, "-m", __name__, function.__module__, function.__name__]
-        self._child: subprocess.Popen[str] | None = None
-        self._closed = False
-
-    def call(self, arguments: tuple[Any, ...]) -> Any:
-        if self._closed:
-            raise ProcessLost("The pool is closed.")
-        child = self._child = self._child or subprocess.Popen(
-            self._command,
-            cwd=Path(__file__).parents[2],  # Where lcm is importable, installed or not.
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            process_group=0,  # Ctrl-C reaches the parent alone, which stops it.
-        )
-        assert child.stdin and child.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(arguments), file=child.stdin, flush=True)
-        if not (line := child.stdout.readline()).endswith("\n"):
-            self._child = None
-            with suppress(BrokenPipeError), child:
-                child.kill()
-            raise ProcessLost(f"The tracing process ended with the code {child.returncode}.")
-        answer = json.loads(line)
-        if "error" in answer:
-            raise LcmError(answer["error"])
-        return answer["result"]
-
-    def close(self) -> None:
-        self._closed = True
-        if child := self._child:
-            child.kill()
-            child.wait()
-            for pipe in filter(None, (child.stdin, child.stdout)):
-                with suppress(OSError):
-                    pipe.close()
+def _set_up(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    for descriptor in (1, 2):  # What a model's library prints would garble the progress.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    threading.Thread(target=lambda: pipe.poll(None) and os._exit(0), daemon=True).start()
 
 
-def _serve(module: str, name: str) -> None:
-    """It ends with its input, so it does not outlive a parent that was killed."""
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints is no answer.
-    function = getattr(import_module(module), name)
-    for line in sys.stdin:
-        try:
-            answer = {"result": function(*json.loads(line))}
-        except Exception as error:
-            answer = {"error": first_line(error)}
-        print(json.dumps(answer), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+def _run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:  # A library's own exception may not survive pickling.
+        raise LcmError(first_line(error)) from None
