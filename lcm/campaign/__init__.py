@@ -1,1 +1,1 @@
-"""Campaigns: a seeded, endless plan of work, traced ahead, and measured into a store until time is up."""
+"""Campaigns: measuring a seeded, endless series of ops and models into a store, until the time is up."""

@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster. The driver keeps the plan and the store, so a lost worker loses nothing."""
+"""Runners on a Ray cluster. The driver keeps the queue and the store, so a lost worker loses nothing."""
 
 import json
 import socket
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from lcm.campaign.plan import WorkItem
-from lcm.campaign.prepare import job_from_row, job_to_row
-from lcm.campaign.station import Identity, LocalStation, StationLost
+from lcm.campaign.curriculum import WorkItem
+from lcm.campaign.prepare import item_from_row, item_to_row
+from lcm.campaign.runner import Environment, LocalRunner, RunnerLost
 from lcm.errors import LcmError, first_line, require
 from lcm.profiling.lock import seconds_until
 from lcm.store.record import Record
@@ -23,41 +23,41 @@ _CONNECT_S = 5.0
 
 
 class RayActor:
-    """The actor. It takes and gives JSON."""
+    """A LocalRunner inside a Ray worker. Its arguments and results are JSON."""
 
     def __init__(self, kind: str, options: str) -> None:
-        self._station = LocalStation(kind, **json.loads(options))
+        self._runner = LocalRunner(kind, **json.loads(options))
 
     def connect(self, seconds: float) -> str:
-        device, versions = self._station.connect(time.monotonic() + seconds)
-        return json.dumps([spec_to_json(device), versions, self._station.batch_size])
+        device, versions = self._runner.connect(time.monotonic() + seconds)
+        return json.dumps([spec_to_json(device), versions, self._runner.batch_size])
 
-    def measure(self, seconds: float, jobs: str) -> str:
-        records = self._station.measure([*map(job_from_row, json.loads(jobs))], time.monotonic() + seconds)
+    def measure(self, seconds: float, items: str) -> str:
+        records = self._runner.measure([*map(item_from_row, json.loads(items))], time.monotonic() + seconds)
         return json.dumps([*map(to_row, records)])
 
 
-class RayStation:
+class RayRunner:
     def __init__(self, actor: Any) -> None:
         self.actor = actor
         self.batch_size = 1
 
-    def connect(self, deadline: float) -> Identity:
-        # Only this call waits for a restart. A job goes back to the queue at once, for any worker to take.
+    def connect(self, deadline: float) -> Environment:
+        # Only this call waits for a restart. An item goes back to the queue at once, for any worker to take.
         connect = self.actor.connect.options(max_task_retries=-1)
         device, versions, self.batch_size = _call(connect, min(deadline, time.monotonic() + _START_S))
-        return Identity(spec_from_json(device), versions)
+        return Environment(spec_from_json(device), versions)
 
-    def measure(self, jobs: Sequence[WorkItem], deadline: float) -> list[Record]:
-        rows = _call(self.actor.measure, deadline, json.dumps([*map(job_to_row, jobs)]))
+    def measure(self, items: Sequence[WorkItem], deadline: float) -> list[Record]:
+        rows = _call(self.actor.measure, deadline, json.dumps([*map(item_to_row, items)]))
         return [*map(from_row, rows)]
 
 
 @contextmanager
-def ray_stations(address: str, kind: str, workers: int | None, **options: Any) -> Iterator[list[RayStation]]:
-    """One for each GPU, or for each machine's CPU, unless `workers` says how many.
+def ray_runners(address: str, kind: str, workers: int | None, **options: Any) -> Iterator[list[RayRunner]]:
+    """A runner for each GPU, or for each machine's CPU, unless `workers` says how many.
 
-    `options` are those of a LocalStation.
+    `options` are those of a LocalRunner.
     """
     if kind not in ("cpu", "cuda"):
         raise LcmError(f"With --ray the device is 'cuda' or 'cpu', not {kind!r}: Ray chooses which one.")
@@ -67,10 +67,10 @@ def ray_stations(address: str, kind: str, workers: int | None, **options: Any) -
         _join(ray, address)
     actors: list[Any] = []
     try:
-        count, resources = _share(ray, kind, workers)
+        count, resources = _actor_resources(ray, kind, workers)
         actor_class = ray.remote(max_restarts=_RESTARTS, scheduling_strategy="SPREAD", **resources)(RayActor)
         actors += [actor_class.remote(kind, json.dumps(options)) for _ in range(count)]
-        yield [RayStation(actor) for actor in actors]
+        yield [RayRunner(actor) for actor in actors]
     finally:
         for actor in actors:
             ray.kill(actor)
@@ -93,7 +93,7 @@ def _join(ray: Any, address: str) -> None:
         ) from error
 
 
-def _share(ray: Any, kind: str, workers: int | None) -> tuple[int, dict[str, int]]:
+def _actor_resources(ray: Any, kind: str, workers: int | None) -> tuple[int, dict[str, int]]:
     resource = "GPU" if kind == "cuda" else "CPU"
     machines = [
         count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get(resource, 0)))
@@ -115,7 +115,7 @@ def _call(method: Any, deadline: float, *arguments: str) -> Any:
     try:
         return json.loads(ray.get(method.remote(seconds, *arguments), timeout=seconds + _GRACE_S))
     except ray.exceptions.GetTimeoutError:
-        raise StationLost("A Ray worker did not answer in time. Are its resources free?") from None
+        raise RunnerLost("A Ray worker did not answer in time. Are its resources free?") from None
     except ray.exceptions.RayError as error:
         last_line = str(error).strip().rpartition("\n")[2][:300]
-        raise StationLost(f"A Ray worker died: {last_line}") from error
+        raise RunnerLost(f"A Ray worker died: {last_line}") from error

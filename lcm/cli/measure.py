@@ -56,7 +56,7 @@ def command(
 
 
 def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) -> "UserProgram":
-    """What `options.call` gives for `name`, with the way in which a worker builds it again."""
+    """The program that `options.call` built for `name`, with a Builder that lets a worker do the same."""
     from lcm.profiling.live import Builder, UserProgram
 
     builder = Builder(f"{__name__}:build", json.dumps({"name": name, "options": asdict(options)}))
@@ -65,7 +65,7 @@ def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) 
 
 
 def build(name: str, options: dict[str, Any]) -> "UserProgram":
-    """A worker's way to the program that the command was given."""
+    """Build, in a worker, the program that the command was given."""
     from lcm.graph import Graph
 
     chosen, built = ProgramOptions(**options), []

@@ -17,16 +17,16 @@ from lcm.cli.options import AllowOpsOption, DeviceOption, ProgramOptions, StoreO
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
-    from lcm.campaign.clock import Clock
-    from lcm.campaign.plan import WorkItem
-    from lcm.campaign.run import Tally
+    from lcm.campaign.budget import TimeBudget
+    from lcm.campaign.campaign import Tally
+    from lcm.campaign.curriculum import WorkItem
     from lcm.devices import DeviceSpec
     from lcm.graph import Graph
     from lcm.profiling.live import UserProgram
 
 _DRY_ROUNDS = 10
 _LISTED = 5
-_PLANNED_TIMEOUT_S = 30.0
+_BUILT_IN_TIMEOUT_S = 30.0
 """Nothing in the built-in plan should take a tenth of this."""
 
 
@@ -65,27 +65,27 @@ def command(
     if export and export.exists():
         raise LcmError(f"{export} exists already. Name another file, or delete that one first.")
 
-    from lcm.campaign.clock import Clock
-    from lcm.campaign.cluster import ray_stations
-    from lcm.campaign.plan import Curriculum, own_jobs
+    from lcm.campaign.budget import TimeBudget
+    from lcm.campaign.campaign import Campaign
+    from lcm.campaign.cluster import ray_runners
+    from lcm.campaign.curriculum import Curriculum, own_items
     from lcm.campaign.prepare import prepared, tracing_processes
-    from lcm.campaign.run import Campaign
-    from lcm.campaign.station import LocalStation
+    from lcm.campaign.runner import LocalRunner
     from lcm.devices import resolve_device
     from lcm.store import parquet
     from lcm.store.sqlite import Store
 
-    clock = Clock(60 * minutes)
+    budget = TimeBudget(60 * minutes)
     skipped: Counter[str] = Counter()
 
     def source(spec: "DeviceSpec") -> "Generator[WorkItem, None, None]":
         if programs:
-            yield from own_jobs([_trace(options, program, spec) for program in programs])
+            yield from own_items([_trace(options, program, spec) for program in programs])
         else:
             count = rounds or (_DRY_ROUNDS if dry_run else None)
             processes = tracing_processes(spec.kind)
             yield from prepared(
-                Curriculum.for_device(spec, seed), count, processes, clock, lambda why: skipped.update([why])
+                Curriculum.for_device(spec, seed), count, processes, budget, lambda why: skipped.update([why])
             )
 
     if dry_run:
@@ -96,16 +96,16 @@ def command(
     kept = Store(path)
     measuring: dict[str, Any] = {
         "effort": effort,
-        "timeout_s": None if programs else _PLANNED_TIMEOUT_S,
+        "timeout_s": None if programs else _BUILT_IN_TIMEOUT_S,
         "allow_ops": allow_ops or [],
     }
     with (
-        ray_stations(ray, device.lower(), workers, **measuring)
+        ray_runners(ray, device.lower(), workers, **measuring)
         if ray
-        else nullcontext([LocalStation(device, **measuring)]) as stations,
-        _progress(clock) as report,
+        else nullcontext([LocalRunner(device, **measuring)]) as runners,
+        _progress(budget) as report,
     ):
-        tally = Campaign(source, kept, clock, report).run(stations)
+        tally = Campaign(source, kept, budget, report).run(runners)
     print(f"Measured {tally.ops:,} ops and {tally.graphs:,} graphs. {kept.path} holds {len(kept):,} records.")
     _summarise(tally, skipped)
     if export:
@@ -156,17 +156,17 @@ def _tell(title: str, causes: Counter[str]) -> None:
             print(f"  {count} x {printable(cause)}")
 
 
-def _list(jobs: "Iterable[WorkItem]") -> None:
+def _list(items: "Iterable[WorkItem]") -> None:
     from lcm.cost.text import table
     from lcm.graph import Graph
     from lcm.graph.kinds import kind_of
 
     graphs, ops = [], set()
-    for job in jobs:
-        if isinstance(job.program, Graph):
-            graphs.append((job.family, job.program.name, f"{len(job.program):,}"))
+    for item in items:
+        if isinstance(item.program, Graph):
+            graphs.append((item.family, item.program.name, f"{len(item.program):,}"))
         else:
-            ops.add(job.program)
+            ops.add(item.program)
     kinds = Counter(map(kind_of, ops)).most_common()
     print(table([("family", "graph", "nodes"), *graphs], left=2), end="\n\n")
     print(table([("kind", "ops alone"), *((kind, f"{count:,}") for kind, count in kinds)]), end="\n\n")
@@ -174,7 +174,7 @@ def _list(jobs: "Iterable[WorkItem]") -> None:
 
 
 @contextmanager
-def _progress(clock: "Clock") -> "Iterator[Callable[[Tally, WorkItem], None]]":
+def _progress(budget: "TimeBudget") -> "Iterator[Callable[[Tally, WorkItem], None]]":
     """One line, rewritten on a terminal. It has no thread of its own, which would disturb the timings."""
     from lcm.cost.text import printable
 
@@ -182,19 +182,19 @@ def _progress(clock: "Clock") -> "Iterator[Callable[[Tally, WorkItem], None]]":
     width = shutil.get_terminal_size().columns - 1
     due = 0.0
 
-    def report(tally: "Tally", job: "WorkItem") -> None:
+    def report(tally: "Tally", item: "WorkItem") -> None:
         nonlocal due
         if time.monotonic() < due:
             return
         due = time.monotonic() + (0.5 if live else 10)
-        minutes, seconds = divmod(round(min(clock.left_s(), clock.seconds)), 60)
+        minutes, seconds = divmod(round(min(budget.left_s(), budget.seconds)), 60)
         counts = {
             "failed": tally.failures.total(),
             "stored before": tally.known,
             "disturbed": tally.disturbed,
         }
         others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
-        doing = "waiting for a busy device" if tally.waiting else printable(job.family)
+        doing = "waiting for a busy device" if tally.waiting else printable(item.family)
         line = f"{minutes}:{seconds:02} left: {tally.ops:,} ops, {tally.graphs:,} graphs{others} ({doing})"
         print(
             f"\r{line[:width]:{width}}" if live else line,

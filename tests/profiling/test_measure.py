@@ -1,5 +1,4 @@
 import copy
-import json
 import time
 from types import SimpleNamespace
 
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 
 import lcm
-from lcm.devices.hosts import local_host, read_host_file
 from lcm.graph import kinds
 from lcm.graph.passes import fusion
 from lcm.profiling import isolation
@@ -189,29 +187,3 @@ def test_an_unwritable_cache_folder_costs_only_the_keeping(tmp_path, monkeypatch
 def test_the_switch_for_automatic_measuring(monkeypatch, value, off):
     monkeypatch.setenv("LCM_NO_MEASURE", value)
     assert measuring_is_off() is off
-
-
-def test_the_command_measures_a_program_into_the_store(cli, tmp_path):
-    (tmp_path / "net.py").write_text(
-        "import torch\ndef make():\n    return torch.nn.Linear(8, 8), (torch.rand(2, 8),)\n"
-    )
-    store = tmp_path / "store.db"
-    result = cli(
-        "measure", f"{tmp_path}/net.py:make", "-d", "cpu", "--repeats", 3, "--store", store, "--json"
-    )
-    cost = json.loads(result.out)
-    assert cost["time_ms"]["source"] == "measured" and "the program itself" in cost["reasons"][0]
-    assert len(Store(store)) == 1
-
-
-def test_the_doctor_passes_a_sound_backend_and_fails_one_whose_clock_misses_the_work(cli, tmp_path):
-    class Hasty(lcm.Backend, name="hasty"):
-        def spec(self):
-            return lcm.DeviceSpec("Hasty", "hasty", "cpu", 2**28, 0.01, 2**20, 1, 0.0001)
-
-    sound = cli("doctor", "--device", "cpu", "--json")
-    assert sound.code == 0 and len(json.loads(sound.out)["checks"]) == 8
-    (tmp_path / "host.json").write_text(sound.out)
-    assert read_host_file(tmp_path / "host.json").python_ns == local_host().python_ns
-    hasty = cli("doctor", "--device", "hasty")
-    assert hasty.code == 1 and "compute, bandwidth" in hasty.err

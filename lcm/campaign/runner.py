@@ -1,9 +1,9 @@
-"""A station: one device that a campaign measures on."""
+"""A runner measures a campaign's work on one device, in this process or on another machine."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from lcm.campaign.plan import WorkItem
+from lcm.campaign.curriculum import WorkItem
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph
@@ -13,31 +13,31 @@ from lcm.store.record import Record
 from lcm.workloads.zoo import ZooModel
 
 
-class Identity(NamedTuple):
-    """Stations that agree in this do the same work, so they share it."""
+class Environment(NamedTuple):
+    """What a measurement depends on. Runners with the same environment share the work between them."""
 
     device: DeviceSpec
     versions: Mapping[str, str]
 
 
-class StationLost(LcmError):
-    """The process or the machine behind a station has died."""
+class RunnerLost(LcmError):
+    """The process or the machine behind a runner has died."""
 
 
-class Station(Protocol):
+class Runner(Protocol):
     """One device that measures. A deadline is a `time.monotonic()`."""
 
     batch_size: int
-    """It is known once it is connected."""
+    """How many ops it takes at a time. This is known after `connect`."""
 
-    def connect(self, deadline: float) -> Identity:
-        """Wait until it is there. This is called again after it was lost."""
+    def connect(self, deadline: float) -> Environment:
+        """Wait until it is ready. This is called again after `RunnerLost`."""
 
-    def measure(self, jobs: Sequence[WorkItem], deadline: float) -> list[Record]:
-        """One graph, or up to `batch_size` ops."""
+    def measure(self, items: Sequence[WorkItem], deadline: float) -> list[Record]:
+        """Measure one graph, or up to `batch_size` ops."""
 
 
-class LocalStation:
+class LocalRunner:
     def __init__(
         self, device: str, effort: float, timeout_s: float | None, allow_ops: Collection[str]
     ) -> None:
@@ -46,15 +46,15 @@ class LocalStation:
         )
         self.batch_size = 1
 
-    def connect(self, deadline: float) -> Identity:
+    def connect(self, deadline: float) -> Environment:
         self._measurer.start(for_batches=True)
         self.batch_size = self._measurer.batch_size
-        return Identity(self._measurer.device, self._measurer.versions)
+        return Environment(self._measurer.device, self._measurer.versions)
 
-    def measure(self, jobs: Sequence[WorkItem], deadline: float) -> list[Record]:
-        program, _, family, _, original = jobs[0]
+    def measure(self, items: Sequence[WorkItem], deadline: float) -> list[Record]:
+        program, _, family, _, original = items[0]
         if isinstance(program, Graph):
             live = original.builder() if isinstance(original, ZooModel) else original
             return [self._measurer.measure_graph(program, live=live, deadline=deadline, family=family)]
-        requests = [Request(job.program, job.step, job.family, job.trusted) for job in jobs]
+        requests = [Request(item.program, item.step, item.family, item.trusted) for item in items]
         return self._measurer.measure_ops(requests, deadline=deadline)

@@ -1,4 +1,4 @@
-"""A campaign's time box."""
+"""How long a campaign may go on."""
 
 import time
 
@@ -8,8 +8,8 @@ from lcm.profiling.lock import seconds_until
 _MOST_START_S = 40.0
 
 
-class Clock:
-    """It starts with the first result, so that even a short campaign outlasts the start of its workers."""
+class TimeBudget:
+    """The time counts from the first result, so that a short campaign is not spent on starting workers."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from lcm.analytic.memory import replay
-from lcm.campaign.clock import Clock
-from lcm.campaign.plan import Curriculum, own_jobs
-from lcm.campaign.prepare import job_to_row, prepared
+from lcm.campaign.budget import TimeBudget
+from lcm.campaign.curriculum import Curriculum, own_items
+from lcm.campaign.prepare import item_to_row, prepared
 from lcm.devices import resolve_device
 from lcm.graph import Graph
 from lcm.graph.kinds import kind_of
@@ -16,12 +16,12 @@ from lcm.workloads.families import timm_family, torchvision_family
 from lcm.workloads.samplers import SAMPLERS, Draw
 
 H100 = resolve_device("h100")
-PLAN = Curriculum.for_device(H100, seed=0)
+CURRICULUM = Curriculum.for_device(H100, seed=0)
 OWN_FAMILIES = [family for family in zoo.families() if family.models[0].startswith(("small:", "hf:"))]
 
 
-def rows(plan=PLAN, rounds=1, processes=0, skip=pytest.fail):
-    return [job_to_row(job) for job in prepared(plan, rounds, processes, Clock(600), skip)]
+def rows(curriculum=CURRICULUM, rounds=1, processes=0, skip=pytest.fail):
+    return [item_to_row(item) for item in prepared(curriculum, rounds, processes, TimeBudget(600), skip)]
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +30,16 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_the_first_rounds_draw_from_every_sampler_in_every_precision():
-    jobs = [job for number in range(2) for job in PLAN.jobs(number, "ops")]
-    assert {job.family for job in jobs} == {sampler.name for sampler in SAMPLERS}
-    assert {spec.dtype for job in jobs for spec in job.program.outputs} >= {"float32", "float16", "bfloat16"}
-    assert {job.step.matmul_tf32 for job in jobs if kind_of(job.program) == "matmul"} == {False, True}
-    assert sum("backward" in job.program.name for job in jobs) > len(jobs) / 10
-    assert max(Counter(job.family for job in jobs).values()) < len(jobs) / 5
+    items = [item for number in range(2) for item in CURRICULUM.items(number, "ops")]
+    assert {item.family for item in items} == {sampler.name for sampler in SAMPLERS}
+    assert {spec.dtype for item in items for spec in item.program.outputs} >= {
+        "float32",
+        "float16",
+        "bfloat16",
+    }
+    assert {item.step.matmul_tf32 for item in items if kind_of(item.program) == "matmul"} == {False, True}
+    assert sum("backward" in item.program.name for item in items) > len(items) / 10
+    assert max(Counter(item.family for item in items).values()) < len(items) / 5
 
 
 def test_a_gpu_gets_no_dtype_that_it_lacks():
@@ -46,9 +50,9 @@ def test_a_gpu_gets_no_dtype_that_it_lacks():
     }
 
 
-def test_a_gpu_keeps_its_plan_whatever_its_probe_says():
+def test_a_gpu_keeps_its_curriculum_whatever_its_probe_says():
     probed = replace(H100, memory_bandwidth_gb_s=0.97 * H100.memory_bandwidth_gb_s, local="cuda:3")
-    assert Curriculum.for_device(probed, 0) == PLAN
+    assert Curriculum.for_device(probed, 0) == CURRICULUM
 
 
 def test_a_round_is_the_same_in_another_process_and_from_the_cache(tmp_path, monkeypatch):
@@ -56,7 +60,7 @@ def test_a_round_is_the_same_in_another_process_and_from_the_cache(tmp_path, mon
     assert here != rows(Curriculum.for_device(H100, seed=1))
     monkeypatch.setenv("LCM_CACHE_DIR", str(tmp_path / "other"))
     assert rows(processes=1) == here
-    monkeypatch.setattr(Curriculum, "jobs", lambda *_: pytest.fail("traced again"))
+    monkeypatch.setattr(Curriculum, "items", lambda *_: pytest.fail("traced again"))
     assert rows() == here
 
 
@@ -69,18 +73,18 @@ def test_a_model_that_cannot_be_built_is_left_out_with_its_cause(monkeypatch):
 
 def test_a_model_is_cut_to_what_the_device_holds():
     number = [family.name for family in zoo.families()].index("wavenet")
-    peak_bytes = replay(PLAN.jobs(number, "model")[0].program, H100).peak_bytes
-    small = Curriculum(replace(PLAN.device, memory_bytes=2 * peak_bytes), seed=0)
-    whole, *alone = small.jobs(number, "model")
+    peak_bytes = replay(CURRICULUM.items(number, "model")[0].program, H100).peak_bytes
+    small = Curriculum(replace(CURRICULUM.device, memory_bytes=2 * peak_bytes), seed=0)
+    whole, *alone = small.items(number, "model")
     assert replay(whole.program, H100).peak_bytes <= peak_bytes / 2
     assert whole.program.hash == whole.original.trace(H100).hash
-    assert {job.program for job in alone} <= {node.op for node in whole.program.nodes}
+    assert {item.program for item in alone} <= {node.op for node in whole.program.nodes}
 
 
 def test_a_users_graphs_take_turns():
     graphs = [Graph.from_op(name, torch.empty(4)) for name in ("aten.relu", "aten.tanh")]
-    jobs = own_jobs([(graph, None) for graph in graphs])
-    assert [job.program for job in jobs] == [*graphs, *(graph.nodes[0].op for graph in graphs)]
+    items = own_items([(graph, None) for graph in graphs])
+    assert [item.program for item in items] == [*graphs, *(graph.nodes[0].op for graph in graphs)]
 
 
 def test_zoo_families_have_the_names_that_the_public_data_uses():

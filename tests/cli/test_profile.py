@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from lcm.campaign.plan import PARTS, Curriculum
-from lcm.campaign.station import LocalStation
+from lcm.campaign.curriculum import PARTS, Curriculum
+from lcm.campaign.runner import LocalRunner
 from lcm.datasets.own import labels_from_store
 from lcm.store.record import subject_of
 from lcm.store.sqlite import Store
@@ -55,7 +55,7 @@ def test_a_killed_campaign_resumes_with_nothing_lost_or_repeated(tmp_path):
     store = Store(tmp_path / "störe 1.db")
     command = [sys.executable, "-c", BARE, "profile", "--device", "cpu", "--rounds", "1", "--effort", "0.2"]
     command += ["--store", store.path]
-    # With one thread a busy machine makes the times noisy, but leaves no job for later.
+    # With one thread a busy machine makes the times noisy, but leaves no item for later.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as first:
         wait_for(store, 4, lambda: first.poll() is None)
@@ -70,8 +70,8 @@ def test_a_killed_campaign_resumes_with_nothing_lost_or_repeated(tmp_path):
     after = {record.subject: record for record in store.records()}
     assert len(before) < len(after)
     assert {subject: after[subject] for subject in before} == before
-    plan = Curriculum.for_device(next(iter(after.values())).device, seed=0)
-    assert set(after) == {subject_of(job.program) for part in PARTS for job in plan.jobs(0, part)}
+    curriculum = Curriculum.for_device(next(iter(after.values())).device, seed=0)
+    assert set(after) == {subject_of(item.program) for part in PARTS for item in curriculum.items(0, part)}
 
     labels = list(labels_from_store(export))
     (whole,) = [label for label in labels if not label.alone]
@@ -93,9 +93,9 @@ def test_on_a_device_with_a_profiler_ops_come_in_batches_and_steps_from_the_prog
 
 
 def test_a_worker_builds_a_model_of_the_zoo_for_itself():
-    station = LocalStation("profiled", effort=0.1, timeout_s=None, allow_ops=())
-    device = station.connect(math.inf).device
-    (record,) = station.measure(Curriculum.for_device(device, seed=0).jobs(0, "model")[:1], math.inf)
+    runner = LocalRunner("profiled", effort=0.1, timeout_s=None, allow_ops=())
+    device = runner.connect(math.inf).device
+    (record,) = runner.measure(Curriculum.for_device(device, seed=0).items(0, "model")[:1], math.inf)
     step = record.measurement
     assert (step.live, step.replayed_ops, step.notes) == (True, False, ())
     assert step.kernels and None not in step.op_times_ms
@@ -128,7 +128,7 @@ def test_ray_workers_fill_one_store_although_one_is_killed(cli, tmp_path, ray_ad
         wait_for(store, 3, lambda: not finished)
         while not finished:
             for child in psutil.Process().children(recursive=True):
-                if child.is_running() and "ray::Worker.measure" in "".join(child.cmdline()):
+                if child.is_running() and "ray::RayActor.measure" in "".join(child.cmdline()):
                     child.kill()
                     return
 

@@ -20,7 +20,7 @@ from lcm.devices import resolve_device
 from lcm.store.parquet import read_records
 from lcm.store.record import NO_OP
 
-DATA = Path(__file__).parents[2] / "data" / "runs"
+DATA = Path(__file__).parents[3] / "data" / "runs"
 H100 = resolve_device("h100")
 TABLES = ("ops", "kernels", "allocations")
 WITHOUT_LIBRARIES = ["recurrent-train-a-137", "recurrent-infer-a-138", "spectral-train-a-145"]

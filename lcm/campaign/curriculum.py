@@ -1,7 +1,7 @@
 """What a campaign measures, and in which order.
 
-The plan is an endless series of rounds. Each has some sampled ops, one whole model, and some of that model's
-ops alone, so any prefix of it is balanced. A round depends on the device, the seed and its number alone.
+A curriculum is an endless series of rounds. Each has some sampled ops, one whole model, and some of that
+model's ops alone, so any prefix is balanced. A round depends only on the device, the seed and its number.
 """
 
 import math
@@ -28,7 +28,7 @@ _TRIES = 12
 _SHRINKS = 3
 _TRAINING_EVERY = 3
 _IN_FULL_EVERY = 5
-"""So often, all the ops of a model are measured alone, which shows what their context adds."""
+"""For one model in this many, every op is measured alone, which shows what its context adds."""
 _MOST_OPS_IN_FULL = 160
 
 
@@ -42,7 +42,7 @@ class WorkItem(NamedTuple):
     """What a graph was traced from."""
 
 
-class _Scale(NamedTuple):
+class _RoundSize(NamedTuple):
     """How much a round holds. Times are rooflines, which real ones exceed."""
 
     draws: int
@@ -53,8 +53,8 @@ class _Scale(NamedTuple):
 
 
 # A round should take about 3.5 s on a GPU (150 models and 10,000 ops in nine minutes) and 3 s on a CPU.
-_GPU = _Scale(draws=32, own_ops=20, op_ms=2.0, step_ms=30.0, nodes=20_000)
-_CPU = _Scale(draws=10, own_ops=8, op_ms=8.0, step_ms=80.0, nodes=6_000)
+_GPU = _RoundSize(draws=32, own_ops=20, op_ms=2.0, step_ms=30.0, nodes=20_000)
+_CPU = _RoundSize(draws=10, own_ops=8, op_ms=8.0, step_ms=80.0, nodes=6_000)
 _MEMORY_SHARE = 0.25
 
 
@@ -65,7 +65,7 @@ class Curriculum:
 
     @classmethod
     def for_device(cls, device: DeviceSpec, seed: int) -> "Curriculum":
-        """It sizes its work by round figures, so that the noise of a probe does not change the plan."""
+        """The device's rates are rounded, so that the noise of a probe does not change the curriculum."""
         if device.kind == "cpu":
             rates = 0.1 * min(device.processors, 16), 8.0
             spec = DeviceSpec("cpu", "cpu", "cpu", _round(device.memory_bytes), rates[1], 2**25, 1, rates[0])
@@ -77,30 +77,30 @@ class Curriculum:
         return cls(replace(device, local=None, memory_bytes=_round(device.memory_bytes), **rounded), seed)
 
     @property
-    def _scale(self) -> _Scale:
+    def _size(self) -> _RoundSize:
         return _CPU if self.device.kind == "cpu" else _GPU
 
-    def jobs(self, number: int, part: Part) -> list[WorkItem]:
+    def items(self, number: int, part: Part) -> list[WorkItem]:
         """One part of one round. This builds and traces, which takes up to a few seconds."""
         return self._sampled_ops(number) if part == "ops" else self._model(number)
 
     def _sampled_ops(self, number: int) -> list[WorkItem]:
-        order, count = _sampler_order(), self._scale.draws
+        order, count = _sampler_order(), self._size.draws
         turns = range(number * count, (number + 1) * count)
-        return [job for turn in turns for job in self._sample(order[turn % len(order)], turn)]
+        return [item for turn in turns for item in self._sample(order[turn % len(order)], turn)]
 
     def _sample(self, sampler: OpSampler, turn: int) -> list[WorkItem]:
         for attempt in range(_TRIES):
             draw = Draw(f"{self.seed}/ops/{turn}/{attempt}", self.device)
             step = Step(matmul_tf32=draw.tf32 and sampler.kind in ("matmul", "attention"))
-            jobs = [WorkItem(op, step, sampler.name) for op in sampler.ops(draw, self.device)]
-            if jobs := [job for job in jobs if self._suits(job)]:
-                return draw.some(jobs, 3)
+            items = [WorkItem(op, step, sampler.name) for op in sampler.ops(draw, self.device)]
+            if items := [item for item in items if self._suits(item)]:
+                return draw.some(items, 3)
         return []
 
-    def _suits(self, job: WorkItem) -> bool:
-        assert isinstance(job.program, Op)
-        return self._excess(graph_of(job.program, job.step), self._scale.op_ms) <= 1
+    def _suits(self, item: WorkItem) -> bool:
+        assert isinstance(item.program, Op)
+        return self._excess(graph_of(item.program, item.step), self._size.op_ms) <= 1
 
     def _model(self, number: int) -> list[WorkItem]:
         families = zoo.families()
@@ -115,8 +115,8 @@ class Curriculum:
                 variant, graph = fitted
                 ops = _distinct_ops(graph)
                 in_full = (place + visit) % _IN_FULL_EVERY == 0 and len(ops) <= _MOST_OPS_IN_FULL
-                return _jobs_of(
-                    graph, variant, family.name, ops if in_full else self._some(ops, graph.step, draw)
+                return _items_of(
+                    graph, variant, family.name, ops if in_full else self._choose_ops(ops, graph.step, draw)
                 )
         return []
 
@@ -126,22 +126,22 @@ class Curriculum:
             if variant is None:
                 break
             graph = variant.trace(self.device)
-            if len(graph) > self._scale.nodes:
+            if len(graph) > self._size.nodes:
                 break
-            if (excess := self._excess(graph, self._scale.step_ms)) <= 1:
+            if (excess := self._excess(graph, self._size.step_ms)) <= 1:
                 return variant, graph
             variant = variant.smaller(1.5 * excess)
         return None
 
-    def _some(self, ops: Sequence[Op], step: Step, draw: Draw) -> list[Op]:
-        """Every kind gets its turn before any has a second."""
+    def _choose_ops(self, ops: Sequence[Op], step: Step, draw: Draw) -> list[Op]:
+        """Choose ops to measure alone. Every kind of op gets one before any kind gets a second."""
         turns: dict[str, int] = {}
         ranked: list[tuple[int, int, Op]] = []
         for op in draw.some(ops, len(ops)):
             if self._suits(WorkItem(op, step, "")):
                 turns[kind_of(op)] = turn = turns.get(kind_of(op), 0) + 1
                 ranked.append((turn, len(ranked), op))
-        return [op for *_, op in sorted(ranked)[: self._scale.own_ops]]
+        return [op for *_, op in sorted(ranked)[: self._size.own_ops]]
 
     def _excess(self, graph: Graph, limit_ms: float) -> float:
         """By what factor it is over the limit of time, or of memory."""
@@ -156,13 +156,13 @@ def _distinct_ops(graph: Graph) -> list[Op]:
     return [op for op in dict.fromkeys(node.op for node in graph.nodes) if not is_free(op)]
 
 
-def own_jobs(programs: Sequence[tuple[Graph, UserProgram | None]]) -> list[WorkItem]:
-    """The plan for a user's graphs: each whole, and then all their ops alone, taking the graphs in turn."""
-    lists = [_jobs_of(graph, live, graph.name, _distinct_ops(graph)) for graph, live in programs]
-    return [job for turn in zip_longest(*lists) for job in turn if job]
+def own_items(programs: Sequence[tuple[Graph, UserProgram | None]]) -> list[WorkItem]:
+    """The work for a user's graphs: each whole, and then all their ops alone, taking the graphs in turn."""
+    lists = [_items_of(graph, live, graph.name, _distinct_ops(graph)) for graph, live in programs]
+    return [item for turn in zip_longest(*lists) for item in turn if item]
 
 
-def _jobs_of(
+def _items_of(
     graph: Graph, original: zoo.ZooModel | UserProgram | None, family: str, ops: Iterable[Op]
 ) -> list[WorkItem]:
     """The graph whole, and then these ops of it alone."""
