@@ -161,7 +161,7 @@ class _Checkup:
         return time_ms.value
 
     def _against_spec(self, what: str, share: float) -> tuple[Verdict, str]:
-        """A clock that misses the work beats the datasheet. A CPU's spec is only a probe, so it gets room."""
+        """Beating the spec means that the clock missed work. A CPU's spec is a probe, so it gets leeway."""
         ceiling = 4 if self.device.local == "cpu" else 1.25
         verdict: Verdict = "failed" if share > ceiling else "ok" if share > 0.4 else "warning"
         return verdict, f"{what}, {percent(share)} of the spec"

@@ -9,7 +9,7 @@ _NOTABLE_RATIO = 1.5
 
 
 def with_kernels(timed: Measurement, profiled: Outcome) -> Measurement:
-    """The times that were taken without a profiler, and the kernels that were seen with one."""
+    """Add the kernels that were seen with a profiler to the times that were taken without one."""
     if isinstance(profiled, Failure):
         return replace(timed, notes=(*timed.notes, f"The ops' own times are not known. {profiled.message}"))
     step = replace(
@@ -30,7 +30,7 @@ def with_kernels(timed: Measurement, profiled: Outcome) -> Measurement:
 
 
 def with_live(replayed: Outcome, live: Outcome) -> Outcome:
-    """The totals of the program itself, and the ops of its graph."""
+    """Take the totals from the program itself, and the figures for each op from its graph's replay."""
     if isinstance(live, Failure):
         if isinstance(replayed, Failure):
             return live

@@ -44,7 +44,7 @@ _SCALAR_TYPES = ("Scalar", "Int", "Double", "Bool")
 _ANY_NUMBER = 0.5
 
 
-class Recorded(NamedTuple):
+class RecordedArgument(NamedTuple):
     """What the trace holds of one argument. Old traces have no strides and no values."""
 
     type: str
@@ -53,31 +53,35 @@ class Recorded(NamedTuple):
     value: str | None
 
 
-class Unknown(Exception):
+class NotRecorded(Exception):
     """The trace does not say enough to repeat the call."""
 
 
-def recorded_arguments(event: Event) -> list[Recorded]:
+def recorded_arguments(event: Event) -> list[RecordedArgument]:
     types, shapes = event.args.get("Input type"), event.args.get("Input Dims")
     if not isinstance(types, list) or not isinstance(shapes, list):
-        raise Unknown
+        raise NotRecorded
     absent = [None] * len(types)
     strides, values = (event.args.get(key) or absent for key in ("Input Strides", "Concrete Inputs"))
     if not all(
         isinstance(column, list) and len(column) == len(types) for column in (shapes, strides, values)
     ):
-        raise Unknown
-    return [Recorded(str(kind), *rest) for kind, *rest in zip(types, shapes, strides, values, strict=True)]
+        raise NotRecorded
+    return [
+        RecordedArgument(str(kind), *rest) for kind, *rest in zip(types, shapes, strides, values, strict=True)
+    ]
 
 
-def call_of(name: str, recorded: list[Recorded], list_dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def call_of(
+    name: str, recorded: list[RecordedArgument], list_dtype: torch.dtype
+) -> tuple[Any, dict[str, Any]]:
     """The overload and its arguments by name, with tensors on "meta".
 
     The profiler does not give the dtype of a list of tensors, so `list_dtype` stands for it.
     """
     fitting = [op for op in overloads(name) if not decomposes(op) and _fits(arguments(op), recorded)]
     if not fitting:
-        raise Unknown
+        raise NotRecorded
     op = min(fitting, key=lambda op: (any(each.is_out for each in arguments(op)), len(arguments(op))))
     given = {argument.name: each for argument, each in zip(arguments(op), recorded, strict=False)}
     values = {}
@@ -96,7 +100,7 @@ def _type_of(argument: Any) -> tuple[str, bool]:
     return (optional[1], True) if optional else (text, False)
 
 
-def _fits(schema: list[Any], recorded: list[Recorded]) -> bool:
+def _fits(schema: list[Any], recorded: list[RecordedArgument]) -> bool:
     """Newer versions of torch may have added arguments, with defaults, at the end."""
     if len(recorded) > len(schema) or not all(each.has_default_value() for each in schema[len(recorded) :]):
         return False
@@ -115,7 +119,7 @@ def _fits(schema: list[Any], recorded: list[Recorded]) -> bool:
     return True
 
 
-def _value(argument: Any, recorded: Recorded, list_dtype: torch.dtype) -> Any:
+def _value(argument: Any, recorded: RecordedArgument, list_dtype: torch.dtype) -> Any:
     kind, optional = _type_of(argument)
     if recorded.type in _TENSOR_TYPES:
         dtype = _TENSOR_TYPES[recorded.type]
@@ -138,7 +142,7 @@ def _value(argument: Any, recorded: Recorded, list_dtype: torch.dtype) -> Any:
             return _ANY_NUMBER
     if argument.name == "non_blocking":
         return False
-    raise Unknown
+    raise NotRecorded
 
 
 def _tensor(shape: list[int], strides: list[int] | None, dtype: torch.dtype) -> torch.Tensor:
@@ -150,6 +154,6 @@ def _tensor(shape: list[int], strides: list[int] | None, dtype: torch.dtype) -> 
 def _literal(text: str) -> Any:
     """A number, a bool or a list of them, as C++ prints it: "1.", "[True, False]", "-inf"."""
     if not re.fullmatch(r"[\w\s.,+\[\]-]+", text):  # No text from a file reaches an op: some take a path.
-        raise Unknown
+        raise NotRecorded
     text = re.sub(r"(?<=\d)\.(?!\d)", ".0", text.lower())
     return json.loads(text.replace("inf", "Infinity").replace("nan", "NaN"))

@@ -37,9 +37,6 @@ class Attribution:
     lost: list[int]
     """For each owner, how many of its kernel launches have no record on the device."""
 
-    def time_ms(self, owner: int) -> float:
-        return union_ms(self.owned[owner])
-
 
 def total_ms(events: Sequence[Event]) -> float:
     return sum(event.duration_us for event in events) / 1e3

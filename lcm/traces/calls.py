@@ -17,7 +17,7 @@ _MODULE = "nn.Module: "
 
 @dataclass(eq=False)
 class CallEvent:
-    """One op with all that happened below it."""
+    """One call of an op, with the kernels, waits and allocations of all the events nested in it."""
 
     event: Event
     module: str = ""

@@ -13,7 +13,7 @@ from lcm.files import PathLike, read_json
 from lcm.traces.attribution import Event, gpu_of
 
 MAX_BYTES = 512 * 2**20
-"""Unpacked. Reading takes about eight times that in memory."""
+"""The limit on a trace's unpacked size. Reading takes about eight times that in memory."""
 
 COLLECTIVE = re.compile(r"(nccl|rccl|xccl|gloo|mpi|ucc):(?!:)")
 
@@ -71,7 +71,7 @@ class Recording:
         return [gpu for gpu, _ in Counter(map(gpu_of, self.activities)).most_common()]
 
     def used_gpu(self) -> bool:
-        """True also where the kernels themselves were not recorded."""
+        """Whether a GPU was used, even if its kernels were not recorded."""
         return (
             bool(self.activities)
             or any("Launch" in call.name for call in self.runtime)

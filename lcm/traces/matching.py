@@ -1,7 +1,7 @@
-"""Which of a graph's nodes is which of the profiler's ops.
+"""Matching a graph's nodes to the ops that the profiler saw.
 
-The profiler also lists the composites around an op and the ops inside it. The outermost one that the graph
-has a name for stands for them all.
+The profiler also lists the composites around an op and the ops inside it. The outermost one whose name
+is in the graph gets all their kernels.
 """
 
 import math
@@ -26,7 +26,7 @@ class OpTree(NamedTuple):
     names: Sequence[str]
     parents: Sequence[int | None]
     shapes: Sequence[tuple[int, ...] | None]
-    """Of the first argument, if that is a tensor."""
+    """The shape of each op's first argument, if that is a tensor."""
     durations_us: Sequence[float]
     launchers: Sequence[int]
     """For each kernel, the innermost op that launched it, or -1."""
@@ -38,11 +38,10 @@ class OpTree(NamedTuple):
 class ProfiledOp:
     name: str
     shape: tuple[int, ...] | None
-    """Of its first argument, if that is a tensor."""
     host_us: float
     row: int
     kernels: list[int] = field(default_factory=list)
-    """Places among the tree's `launchers`."""
+    """Indices into the tree's `launchers`."""
     allocations: list[int] = field(default_factory=list)
     """In bytes, and negative for a release."""
 
@@ -85,9 +84,9 @@ def _key(name: str, shape: tuple[int, ...] | None) -> Hashable:
 
 
 def _outermost(tree: OpTree, names: set[str]) -> list[ProfiledOp]:
-    """An op that launches a kernel outside all of `names` stands for itself."""
+    """The outermost ops that are among `names`, and any other op that launches a kernel outside those."""
     launching = set(tree.launchers)
-    wrappers, saved_copies = _preludes(tree)
+    wrappers, saved_copies = _dispatched_before(tree)
     found: list[ProfiledOp] = []
     owners: list[ProfiledOp | None] = []
     calls = zip(tree.parents, tree.names, tree.durations_us, tree.shapes, strict=True)
@@ -110,7 +109,7 @@ def _outermost(tree: OpTree, names: set[str]) -> list[ProfiledOp]:
     return found
 
 
-def _preludes(tree: OpTree) -> tuple[set[int], set[int]]:
+def _dispatched_before(tree: OpTree) -> tuple[set[int], set[int]]:
     """What the profiler lists inside an op although it is dispatched before it, and so has its own node.
 
     Autocast casts the arguments, or `where` makes tensors of its scalars, and calls the op again: those
@@ -156,6 +155,6 @@ def _align(left: Sequence[Hashable], right: Sequence[Hashable]) -> dict[int, int
 
 @lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
-    """For stand-ins, autograd's formulas take other forms of some ops, such as those not in place."""
+    """One name for an op and its variants: in a trace, autograd may call the one that is not in place."""
     name = name.replace("::", ".").rstrip("_")
     return _SAME_KERNEL.get(name, name)

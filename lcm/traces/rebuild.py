@@ -12,7 +12,7 @@ from lcm.errors import LcmError
 from lcm.graph import Graph, Node, Op, Step, Storage, StorageKind, Target, TensorSpec
 from lcm.graph.kinds import is_free, kind_of
 from lcm.store.record import Kernel
-from lcm.traces.arguments import Unknown, call_of, recorded_arguments
+from lcm.traces.arguments import NotRecorded, call_of, recorded_arguments
 from lcm.traces.attribution import as_kernels, busy_us, gpu_of
 from lcm.traces.calls import CallEvent
 from lcm.traces.operators import arguments
@@ -31,12 +31,12 @@ class TimedGraph:
     graph: Graph
     op_times_ms: tuple[float, ...]
     op_host_times_ms: tuple[float, ...]
-    """As the profiler saw them: longer than without it, and without the Python between the ops."""
+    """The profiler lengthens these times, and they leave out the Python between the ops."""
     op_workspace_bytes: tuple[int, ...] | None
     share: float
-    """Its part of the step's time on the device."""
+    """The share of the step's device time that these calls make up."""
     kernels: tuple[Kernel, ...]
-    """Those of its nodes, in one step. Only an op's own kernels count as covering each other."""
+    """The nodes' kernels in one step. Overlap is subtracted only among the kernels of one op."""
 
 
 def rebuild(trace: Trace, device: DeviceSpec) -> list[TimedGraph]:
@@ -73,7 +73,7 @@ class _Rebuilder:
         for call in calls:
             on_host = trace.on_gpu and not call.activities and call.kind != "view"
             op = None if on_host else self._op(call, dtype_by_shape)
-            if op and self._is_sound(call, op):
+            if op and self._has_valid_time(call, op):
                 kept.append((call, op))
                 dtype_by_shape.update((spec.shape, spec.dtype) for spec in (*op.inputs, *op.outputs))
         times_ms = tuple(call.time_ms(trace.on_gpu) for call, _ in kept)
@@ -103,8 +103,8 @@ class _Rebuilder:
             ),
         )
 
-    def _is_sound(self, call: CallEvent, op: Op) -> bool:
-        """Whether its time is the op's on the device: not on the host, across the bus, or partly lost."""
+    def _has_valid_time(self, call: CallEvent, op: Op) -> bool:
+        """False if the op ran on the host or another GPU, copied across the bus, or lost a kernel."""
         if not self._trace.on_gpu:
             return True
         if call.lost_kernels or is_free(op) == bool(call.activities):
@@ -130,7 +130,7 @@ class _Rebuilder:
                 self._ops[key] = next(node.op for node in graph.nodes if node.name == call.name)
             return self._ops[key]
         # The file may hold anything in place of a shape, and torch checks each in its own way.
-        except (Unknown, LcmError, LookupError, RuntimeError, StopIteration, TypeError, ValueError):
+        except (NotRecorded, LcmError, LookupError, RuntimeError, StopIteration, TypeError, ValueError):
             return None
 
 

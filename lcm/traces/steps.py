@@ -53,7 +53,7 @@ def check_points(points: Mapping[str, str], recording: Recording) -> None:
 
 
 def find_steps(recording: Recording, whole: Window, points: Mapping[str, str]) -> list[Window]:
-    """Steps from the user's annotation, else the profiler's, else the optimizer's. Else the whole is one."""
+    """Split at the user's annotation, else the profiler's, else the optimizer's, if there is any."""
     steps = _marked(recording, whole, points.get("step")) or _between_updates(recording, whole)
     if not steps:
         return [whole] if whole.calls or whole.unattributed else []
@@ -79,13 +79,13 @@ def find_steps(recording: Recording, whole: Window, points: Mapping[str, str]) -
 
 
 def launched_before(recording: Recording, activities: Iterable[Event]) -> list[Event]:
-    """Those that were still queued when the recording began. Correlation ids count up."""
+    """The activities that were already queued when the recording began. Correlation ids count up."""
     first = min((call.correlation for call in recording.runtime if call.correlation), default=0)
     return [activity for activity in activities if activity.correlation and activity.correlation < first]
 
 
 def choose_step(steps: Sequence[Window], step: int | str) -> Window:
-    """By name, or by the profiler's number, or else by position."""
+    """Find a step by its name, by the profiler's number, or else by its position."""
     by_name = {window.name: window for window in steps}
     if type(step) not in (int, str):
         raise LcmError(f"step must be a number or a name, not {step!r}.")

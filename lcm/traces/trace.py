@@ -22,7 +22,7 @@ class Trace:
     gpu_name: str | None
     device: DeviceSpec | None
     allocations: list[MemoryEvent]
-    """Those on the device that did the work."""
+    """The memory events of the device that did the work."""
 
 
 def open_trace(

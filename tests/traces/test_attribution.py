@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcm.traces.attribution import Event, attribute, busy_us, parents
+from lcm.traces.attribution import Event, attribute, busy_us, parents, union_ms
 
 
 def launch(start_us, correlation, thread=0):
@@ -15,7 +15,7 @@ def kernel(correlation, duration_us=10):
 def test_a_kernel_goes_to_the_innermost_op_around_its_launch_not_around_itself():
     owners = [Event("linear", 0, 20), Event("addmm", 5, 10), Event("later", 490, 30)]
     found = attribute(owners, [launch(6, 1), launch(17, 2)], [kernel(1, 30), kernel(2, 4)])
-    assert [found.time_ms(owner) for owner in range(3)] == [0.004, 0.03, 0]
+    assert [union_ms(owned) for owned in found.owned] == [0.004, 0.03, 0]
 
 
 def test_an_op_on_another_thread_owns_nothing():
@@ -27,14 +27,14 @@ def test_an_op_on_another_thread_owns_nothing():
 def test_one_graph_launch_owns_many_kernels():
     kernels = [kernel(7)._replace(start_us=start_us) for start_us in (500, 510, 530)]
     found = attribute([Event("replay", 0, 9)], [Event("cudaGraphLaunch", 1, 2, 0, 7)], kernels)
-    assert found.time_ms(0) == 0.03
+    assert union_ms(found.owned[0]) == 0.03
 
 
 def test_kernels_that_overlap_count_once_unless_they_are_on_different_gpus():
     spans = [(525, 10), (500, 30), (505, 5)]
     kernels = [Event("kernel", *span, stream, 7) for stream, span in enumerate(spans)]
     assert busy_us(kernels) == [5, 30, 0]
-    assert attribute([Event("convolution", 0, 9)], [launch(1, 7)], kernels).time_ms(0) == 0.035
+    assert union_ms(attribute([Event("convolution", 0, 9)], [launch(1, 7)], kernels).owned[0]) == 0.035
     assert busy_us([each._replace(args={"device": each.thread}) for each in kernels]) == [10, 30, 5]
 
 

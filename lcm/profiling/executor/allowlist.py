@@ -57,7 +57,7 @@ def _refusal(op: Op, trusted: bool, allowed: set[str]) -> str | None:
 
 
 def called(ops: Iterable[Op]) -> Iterator[Op]:
-    """The distinct ops that running these calls, with the body of each fused op in its place."""
+    """The distinct ops among these, with each fused op replaced by the ops of its body."""
     for op in dict.fromkeys(ops):
         yield from called(fusion.body(op)) if op.name == kinds.FUSED else (op,)
 

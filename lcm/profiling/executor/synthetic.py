@@ -32,7 +32,7 @@ _POSITIVE_ARGUMENTS = frozenset(
 _DIVISIONS = frozenset(["div", "floor_divide", "remainder", "fmod"])
 
 
-class _Reader(NamedTuple):
+class _Consumer(NamedTuple):
     """An op that reads the storage, as its input number `position`."""
 
     op: Op
@@ -57,38 +57,38 @@ class SyntheticData:
         # Seeds go by position among these, which fusing a graph does not change.
         present = [number for number, storage in enumerate(graph.storages) if storage.allocated_at is None]
         self._seeds = {number: seed for seed, number in enumerate(present)}
-        self._readers: defaultdict[int, list[_Reader]] = defaultdict(list)
-        for number, reader in _readers(graph.nodes):
+        self._consumers: defaultdict[int, list[_Consumer]] = defaultdict(list)
+        for number, consumer in _consumers(graph.nodes):
             if number in self._seeds:
-                self._readers[number].append(reader)
+                self._consumers[number].append(consumer)
 
     def make(self, storage: int | Storage, spec: TensorSpec) -> Tensor:
         """A flat tensor of `spec`'s dtype that fills a storage, which is given by number if it has one."""
         if isinstance(storage, Storage):
             return _filled(storage, spec, [], self._device, torch.Generator())
         generator = torch.Generator().manual_seed(self._seeds.get(storage, 0))
-        return _filled(self._storages[storage], spec, self._readers[storage], self._device, generator)
+        return _filled(self._storages[storage], spec, self._consumers[storage], self._device, generator)
 
 
-def _readers(nodes: Sequence[Node]) -> Iterator[tuple[int, _Reader]]:
+def _consumers(nodes: Sequence[Node]) -> Iterator[tuple[int, _Consumer]]:
     for node in nodes:
         if node.op.name != FUSED:
-            yield from ((storage, _Reader(node.op, at)) for at, storage in enumerate(node.inputs))
+            yield from ((storage, _Consumer(node.op, at)) for at, storage in enumerate(node.inputs))
             continue
         for inner in fusion.calls(node.op):
             for at, slot in enumerate(inner.inputs):
                 if slot < len(node.inputs):
-                    yield node.inputs[slot], _Reader(inner.op, at)
+                    yield node.inputs[slot], _Consumer(inner.op, at)
 
 
 def _filled(
     storage: Storage,
     spec: TensorSpec,
-    readers: list[_Reader],
+    consumers: list[_Consumer],
     device: torch.device,
     generator: torch.Generator,
 ) -> Tensor:
-    size_bytes = max(storage.size_bytes, spec.span_bytes, *(op.inputs[at].span_bytes for op, at in readers))
+    size_bytes = max(storage.size_bytes, spec.span_bytes, *(op.inputs[at].span_bytes for op, at in consumers))
     dtype = dtype_of(spec)
     flat = torch.empty(
         -(-size_bytes // spec.item_bytes), dtype=dtype, device="cpu" if storage.host else device
@@ -96,17 +96,17 @@ def _filled(
     if not len(flat):
         return flat
     if spec.dtype.startswith(("float", "bfloat", "complex")) and not spec.dtype.startswith("float4"):
-        low, high = _float_range(storage, spec, readers)
+        low, high = _float_range(storage, spec, consumers)
         draw = torch.empty(min(len(flat), _PERIOD)).uniform_(low, high, generator=generator)
         _tile(flat, draw.to(dtype))
     elif spec.dtype in ("bool", "uint8", "int8", "int16", "int32", "int64"):
-        _fill_integers(flat, storage, spec, readers, generator)
+        _fill_integers(flat, storage, spec, consumers, generator)
     else:  # Packed and quantised types take any bits.
         _tile(flat.view(torch.uint8), torch.randint(256, (_PERIOD,), generator=generator).byte())
     return flat
 
 
-def _float_range(storage: Storage, spec: TensorSpec, readers: list[_Reader]) -> tuple[float, float]:
+def _float_range(storage: Storage, spec: TensorSpec, consumers: list[_Consumer]) -> tuple[float, float]:
     if storage.kind == "parameter" and len(spec.shape) > 1:
         bound = math.sqrt(3 * spec.shape[0] / max(spec.numel, 1))
         return -bound, bound
@@ -114,15 +114,15 @@ def _float_range(storage: Storage, spec: TensorSpec, readers: list[_Reader]) -> 
         base_name(op.name) in _NEED_POSITIVE
         or kind_of(op) == "optimizer"
         or _role(op, at)[0] in _POSITIVE_ARGUMENTS
-        for op, at in readers
+        for op, at in consumers
     )
     return (0.25, 0.95) if positive else (-1.0, 1.0)
 
 
 def _fill_integers(
-    flat: Tensor, storage: Storage, spec: TensorSpec, readers: list[_Reader], generator: torch.Generator
+    flat: Tensor, storage: Storage, spec: TensorSpec, consumers: list[_Consumer], generator: torch.Generator
 ) -> None:
-    constraints = [(constraint, reader) for reader in readers for constraint in _constraints(*reader)]
+    constraints = [(constraint, consumer) for consumer in consumers for constraint in _constraints(*consumer)]
     low, high = 0, 2
     if constraints:
         low, high = (
