@@ -17,7 +17,8 @@ import torch
 from lcm.profiling.backends.backend import Backend
 from lcm.profiling.jobs import Job, perform, perform_batch
 from lcm.profiling.live import forget_built
-from lcm.store.record import Failure, Outcome, outcome_to_json
+from lcm.store.record import Failure, Outcome
+from lcm.store.rows import outcome_to_json
 
 READY, ACCEPTED = "ready", "accepted"
 IDLE_S = 60
@@ -71,7 +72,7 @@ def _receive(jobs: queue.SimpleQueue[str]) -> NoReturn:
 
 
 def _recover(backend: Backend, check: bool) -> bool:
-    """False after an error that ruins the process, such as a CUDA assert."""
+    """Clean up after a job. Return False if an error has ruined the process, as a CUDA assert does."""
     try:
         if check:
             backend.synchronize()

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from lcm.graph import Op, kinds
 from lcm.graph.passes import fusion
-from lcm.profiling.executor.calls import overload_of
+from lcm.profiling.executor.binding import overload_of
 from lcm.tracing.internals import is_dispatched, schema_of
 
 OPT_IN_VARIABLE = "LCM_ALLOW_OPS"
@@ -57,7 +57,7 @@ def _refusal(op: Op, trusted: bool, allowed: set[str]) -> str | None:
 
 
 def called(ops: Iterable[Op]) -> Iterator[Op]:
-    """The distinct ops that running these calls, with the body of each fused op in its place."""
+    """The distinct ops among these, with each fused op replaced by the ops of its body."""
     for op in dict.fromkeys(ops):
         yield from called(fusion.body(op)) if op.name == kinds.FUSED else (op,)
 
