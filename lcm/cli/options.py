@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
+from lcm import defaults
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
@@ -124,8 +125,10 @@ class PredictorOptions:
     fallback: Annotated[str, Option(help="When to measure on a local device: auto, never or always.")] = (
         "auto"
     )
-    tolerance: Annotated[float, Option(help="The widest acceptable half-width, relative to the time.")] = 0.2
-    budget_s: Annotated[float, Option(help="The most seconds to spend on measuring.")] = 30.0
+    tolerance: Annotated[float, Option(help="The widest acceptable half-width, relative to the time.")] = (
+        defaults.TOLERANCE
+    )
+    budget_s: Annotated[float, Option(help="The most seconds to spend on measuring.")] = defaults.BUDGET_S
     memory_limit_gib: Annotated[float | None, Option(help="Use this in place of the device's memory.")] = None
     store: StoreOption = None
     bundle: BundleOption = None

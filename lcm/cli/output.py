@@ -25,22 +25,15 @@ class OutputOptions:
 
     def show(self, cost: "Cost") -> None:
         from lcm.cost.summary import summarise
-        from lcm.cost.text import render
 
-        for path, write in (
-            (self.csv, cost.to_csv),
-            (self.html, cost.to_html),
-            (self.timeline, cost.to_timeline),
-        ):
+        files = [(self.csv, cost.to_csv), (self.html, cost.to_html), (self.timeline, cost.to_timeline)]
+        for path, write in files:
             if path is not None:
                 write(path)
-        # Echo drops the styles where stdout is no terminal.
-        typer.echo(cost.to_json() if self.as_json else render(summarise(cost), _bold))
+        # typer.echo drops the styles if stdout is no terminal.
+        typer.echo(cost.to_json() if self.as_json else summarise(cost).text(_bold))
 
 
 def _bold(text: str) -> str:
-    return (
-        text
-        if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        else typer.style(text, bold=True)
-    )
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if plain else typer.style(text, bold=True)

@@ -4,10 +4,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
+from lcm.cost import export
 from lcm.cost.estimate import Estimate
-from lcm.cost.groups import GroupCost, Key, group_by
+from lcm.cost.ops import GroupCost, Key, OpCost, group_by
+from lcm.cost.summary import summarise
 from lcm.cost.trace import TraceSummary
 from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
@@ -20,31 +23,6 @@ if TYPE_CHECKING:
     import pandas
 
 Bound = Literal["compute", "memory", "host"]
-
-
-@dataclass(frozen=True, slots=True)
-class OpCost:
-    """One op in its context. What is not known is None."""
-
-    id: int
-    name: str
-    module: str
-    phase: str
-    time_ms: Estimate | None
-    """On the device."""
-    host_time_ms: Estimate | None
-    output_bytes: Estimate | None
-    workspace_bytes: Estimate | None
-    kind: str = "other"
-    flops: float | None = None
-    moved_bytes: float | None = None
-    input_bytes: int | None = None
-    shapes: tuple[tuple[int, ...], ...] = ()
-    """Of its inputs."""
-    dtype: str | None = None
-    """Of its first input, or else of its result."""
-    sync: bool = False
-    """The host waits here until the device has caught up."""
 
 
 def describe_node(node: Node) -> dict[str, Any]:
@@ -133,9 +111,7 @@ class Cost:
 
     def to_dict(self, *, ops: bool = True) -> dict[str, Any]:
         """What `to_json` writes, as lists and dicts."""
-        from lcm.cost.export import document
-
-        return document(self, ops)
+        return export.document(self, ops)
 
     def to_json(self, path: PathLike | None = None) -> str:
         """The JSON that `lcm predict --json` prints. Each `to_` method also writes to `path`, if given."""
@@ -143,39 +119,25 @@ class Cost:
 
     def to_csv(self, path: PathLike | None = None) -> str:
         """One row for each op."""
-        from lcm.cost.export import csv_text
-
-        return _written(csv_text(self), path)
+        return _written(export.csv_text(self.ops), path)
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row for each op. It needs pandas."""
-        from lcm.cost.export import COLUMNS, rows
-
-        return require("pandas").DataFrame(rows(self), columns=COLUMNS)
+        return require("pandas").DataFrame(export.rows(self.ops), columns=export.COLUMNS)
 
     def to_html(self, path: PathLike | None = None) -> str:
         """A self-contained page: the module tree, the memory timeline, a roofline and the uncertainty."""
-        from lcm.report.page import page_html
-
-        return _written(page_html(self), path)
+        return _written(_report().page_html(self), path)
 
     def to_timeline(self, path: PathLike | None = None) -> str:
         """The host's and the device's queues and the memory, as JSON that Perfetto opens."""
-        from lcm.report.timeline import timeline_json
-
-        return _written(timeline_json(self), path)
+        return _written(_report().timeline_json(self), path)
 
     def _repr_html_(self) -> str:
-        from lcm.cost.summary import summarise
-        from lcm.report.notebook import view
-
-        return str(view(summarise(self)))
+        return _report().notebook_html(self)
 
     def __str__(self) -> str:
-        from lcm.cost.summary import summarise
-        from lcm.cost.text import render
-
-        return render(summarise(self))
+        return summarise(self).text()
 
     def __repr__(self) -> str:
         totals = f"{duration(self.time_ms)}, peak {size(self.peak_memory_bytes)}"
@@ -184,6 +146,13 @@ class Cost:
     def __getstate__(self) -> dict[str, Any]:
         """A copy for another process takes the details along, since their makers cannot travel."""
         return {**vars(self), "ops": self.ops, "memory": self.memory, "_ops": tuple, "_memory": None}
+
+
+def _report() -> ModuleType:
+    """lcm.report imports this module, so it can only be imported once a view is asked for."""
+    import lcm.report
+
+    return lcm.report
 
 
 def _written(text: str, path: PathLike | None) -> str:

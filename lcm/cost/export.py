@@ -2,11 +2,15 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lcm.cost.cost import Cost, OpCost
 from lcm.cost.estimate import Estimate
+from lcm.cost.ops import OpCost
+
+if TYPE_CHECKING:
+    from lcm.cost.cost import Cost
 
 FORMAT = "lcm-cost"
 VERSION = 1
@@ -25,7 +29,7 @@ COLUMNS = tuple(name + suffix for name in _OP_FIELDS for suffix in (_PARTS if na
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def document(cost: Cost, ops: bool = True) -> dict[str, Any]:
+def document(cost: "Cost", ops: bool) -> dict[str, Any]:
     content = {
         "format": FORMAT,
         "version": VERSION,
@@ -41,16 +45,16 @@ def document(cost: Cost, ops: bool = True) -> dict[str, Any]:
     return content
 
 
-def rows(cost: Cost) -> list[list[Any]]:
+def rows(ops: Sequence[OpCost]) -> list[list[Any]]:
     """One list for each op, in the order of `COLUMNS`."""
-    return [[cell for name in _OP_FIELDS for cell in _cells(name, getattr(op, name))] for op in cost.ops]
+    return [[cell for name in _OP_FIELDS for cell in _cells(name, getattr(op, name))] for op in ops]
 
 
-def csv_text(cost: Cost) -> str:
+def csv_text(ops: Sequence[OpCost]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
-    writer.writerows([_inert(cell) for cell in row] for row in rows(cost))
+    writer.writerows([_not_a_formula(cell) for cell in row] for row in rows(ops))
     return text.getvalue()
 
 
@@ -60,13 +64,13 @@ def _cells(name: str, value: Any) -> list[Any]:
     return [" ".join(str(list(shape)) for shape in value) if name == "shapes" else value]
 
 
-def _inert(cell: Any) -> Any:
+def _not_a_formula(cell: Any) -> Any:
     is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{cell}" if is_formula else cell
 
 
 def _plain(value: Any) -> Any:
-    """`value` in the types of JSON alone."""
+    """Convert `value` to the types that JSON has."""
     if isinstance(value, Estimate):
         return {part: _plain(getattr(value, part)) for part in _PARTS.values()}
     if isinstance(value, tuple | list):

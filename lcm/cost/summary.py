@@ -1,16 +1,23 @@
-"""What a user came for, in words and short tables. The terminal, the notebook and the page all show this."""
+"""A cost's main figures in words and short tables, which the terminal, the notebook and the page all show."""
 
+import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lcm.cost.cost import Cost
 from lcm.cost.estimate import significant
-from lcm.cost.groups import GroupCost, telling_modules
+from lcm.cost.ops import GroupCost, main_modules
+from lcm.cost.text import notes, printable, table
 from lcm.cost.units import duration, percent, size
+
+if TYPE_CHECKING:
+    from lcm.cost.cost import Cost
 
 Row = tuple[str, ...]
 
 TOP_LEVEL = "(top level)"
 _TABLE_ROWS = 5
+_LONGEST_NAME = 60
 _BOUNDS = {
     "compute": "compute",
     "memory": "memory bandwidth",
@@ -27,9 +34,21 @@ class Summary:
     reasons_title: str
     reasons: tuple[str, ...]
 
+    def text(self, emphasise: Callable[[str], str] = str) -> str:
+        """`emphasise` styles the headings, where the output is a terminal."""
+        lines = [emphasise(printable(self.title)), textwrap.indent(table(self.facts, left=2), "  ")]
+        # The tables are laid out as one, so that their columns line up.
+        cells = [(_shortened(name), *numbers) for part in self.tables for name, *numbers in part]
+        rows = iter(table(cells).split("\n"))
+        for part in self.tables:
+            lines += ["", f"  {emphasise(next(rows))}", *(f"  {next(rows)}" for _ in part[1:])]
+        if self.reasons:
+            lines += ["", emphasise(self.reasons_title), notes(self.reasons)]
+        return "\n".join(lines)
 
-def summarise(cost: Cost) -> Summary:
-    modules = telling_modules(cost.ops, _TABLE_ROWS)
+
+def summarise(cost: "Cost") -> Summary:
+    modules = main_modules(cost.ops, _TABLE_ROWS)
     tables = [_costliest("module", modules), _costliest("op", cost.group_by("name"))]
     if len(phases := cost.group_by("phase")) > 1:
         tables.insert(0, _costliest("phase", phases))
@@ -44,24 +63,19 @@ def summarise(cost: Cost) -> Summary:
     )
 
 
-def _time_facts(cost: Cost) -> list[tuple[str, str]]:
+def _time_facts(cost: "Cost") -> list[tuple[str, str]]:
     if (time_ms := cost.time_ms) is None:
         return [("time", duration(None))]
     facts = [("time", f"{duration(time_ms)}, {time_ms.source}{', uncertain' if cost.uncertain else ''}")]
     if time_ms.value:
-        rate = significant((cost.batch_size or 1) * 1e3 / time_ms.value)
-        facts.append(
-            (
-                "throughput",
-                f"{rate} samples/s at batch {cost.batch_size:,}" if cost.batch_size else f"{rate} steps/s",
-            )
-        )
+        unit = f"samples/s at batch {cost.batch_size:,}" if cost.batch_size else "steps/s"
+        facts.append(("throughput", f"{significant((cost.batch_size or 1) * 1e3 / time_ms.value)} {unit}"))
     if cost.bound:
         facts.append(("bound by", _BOUNDS[cost.bound]))
     return facts
 
 
-def _memory_facts(cost: Cost) -> list[tuple[str, str]]:
+def _memory_facts(cost: "Cost") -> list[tuple[str, str]]:
     peak = size(cost.peak_memory_bytes)
     if cost.peak_memory_bytes and (capacity := cost.capacity_bytes):
         peak += f", {percent(cost.peak_memory_bytes.value / capacity)} of {size(capacity)}"
@@ -85,11 +99,7 @@ def _memory_facts(cost: Cost) -> list[tuple[str, str]]:
 
 
 def _costliest(what: str, groups: dict[str, GroupCost]) -> list[Row]:
-    timed = [
-        (name, group.calls, time_ms)
-        for name, group in groups.items()
-        if (time_ms := float(group.time_ms or 0))
-    ]
+    timed = [(name, each.calls, ms) for name, each in groups.items() if (ms := float(each.time_ms or 0))]
     whole_ms = sum(time_ms for *_, time_ms in timed)
     if len(timed) > _TABLE_ROWS + 1:
         rest = timed[_TABLE_ROWS:]
@@ -100,3 +110,7 @@ def _costliest(what: str, groups: dict[str, GroupCost]) -> list[Row]:
         (name or TOP_LEVEL, duration(ms), percent(ms / whole_ms), f"{calls:,}") for name, calls, ms in timed
     ]
     return [(what, "device time", "share", "calls"), *rows]
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"

@@ -12,7 +12,7 @@ class TracedCollective:
 
 @dataclass(frozen=True, slots=True)
 class TracedStep:
-    """One step and its points. An end counts the device's work too. A point that is absent is None."""
+    """When a step and its phases start and end. An end includes the device's work. A missing one is None."""
 
     name: str
     start_ms: float
@@ -26,5 +26,5 @@ class TracedStep:
 class TraceSummary:
     kernel_count: int
     kernel_time_ms: float
-    """Kernels alone. `Cost.device_time_ms` counts copies and memsets too."""
+    """It counts only kernels, whereas `Cost.device_time_ms` counts copies and memsets too."""
     steps: tuple[TracedStep, ...]

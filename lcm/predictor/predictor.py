@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
+from lcm import defaults
 from lcm.cost import Cost
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.devices.hosts import Host, HostLike, resolve_host
@@ -54,8 +55,8 @@ class Predictor:
         *,
         device: DeviceLike,
         fallback: Fallback = "auto",
-        tolerance: float = 0.2,
-        budget_s: float = 30,
+        tolerance: float = defaults.TOLERANCE,
+        budget_s: float = defaults.BUDGET_S,
         store: PathLike | Default | None = Default.STORE,
         bundle: PathLike | Bundle | BundleV1 | None = None,
         memory_limit_bytes: float | None = None,
@@ -260,8 +261,8 @@ def predict(
     autocast: Any = None,
     compile: bool = False,
     fallback: Fallback = "auto",
-    tolerance: float = 0.2,
-    budget_s: float = 30,
+    tolerance: float = defaults.TOLERANCE,
+    budget_s: float = defaults.BUDGET_S,
     store: PathLike | Default | None = Default.STORE,
     bundle: PathLike | None = None,
     memory_limit_bytes: float | None = None,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lcm import defaults
 from lcm.analytic.memory import context_bytes, replay
 from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
@@ -23,7 +24,6 @@ from lcm.store.record import COLD, CONTENDED, NOISY, THROTTLED, Measurement, Rec
 from lcm.store.sqlite import Default, open_store
 from lcm.tracing import as_graph
 
-_TOLERANCE = 0.2
 _HOST_BOUND_SHARE = 0.75
 _NOTABLE_EXCESS = 0.1
 _FLAG_REASONS = {
@@ -134,7 +134,7 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
     workspaces = np.array([size or 0 for size in _by_op(graph, measured.op_workspace_bytes)])
     device_ms = _device_ms(graph, measured)
     waits = whole and device_ms is not None and device_ms < _HOST_BOUND_SHARE * whole.value
-    wide = whole is None or whole.relative_half_width > _TOLERANCE
+    wide = whole is None or whole.relative_half_width > defaults.TOLERANCE
     return Cost(
         device=device,
         time_ms=whole,

@@ -1,1 +1,6 @@
-"""A cost for the eye: the notebook view, the self-contained page, and the timeline."""
+"""Views of a cost: a table for notebooks, a self-contained page, and a timeline."""
+
+from lcm.report.page import notebook_html, page_html
+from lcm.report.timeline import timeline_json
+
+__all__ = ["notebook_html", "page_html", "timeline_json"]

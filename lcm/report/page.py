@@ -1,4 +1,4 @@
-"""One self-contained page for a cost. It has no script and loads nothing."""
+"""A cost as HTML: a short view for notebooks, and a whole page that has no script and loads nothing."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,9 @@ from pathlib import Path
 
 import lcm
 from lcm.cost import Cost, OpCost
-from lcm.cost.groups import GroupCost
-from lcm.cost.summary import TOP_LEVEL, summarise
+from lcm.cost.ops import GroupCost
+from lcm.cost.summary import TOP_LEVEL, Summary, summarise
 from lcm.cost.units import duration, percent, size
-from lcm.report import notebook
 from lcm.report.markup import Markup, table, tag
 from lcm.report.plots import memory_plot, roofline_plot, shapes_text
 
@@ -19,7 +18,14 @@ _HEAD = Markup(
 )
 _ROOFLINE_NOTE = "A larger circle takes more time. FLOPs outside matrix products are a rough count."
 _DEEPEST = 24
-_DOUBTFUL_ROWS = 10
+_WIDEST_ROWS = 10
+
+
+def notebook_html(cost: Cost) -> str:
+    """The view sets no colours, so that it suits both the light and the dark theme of a notebook."""
+    summary = summarise(cost)
+    title = tag("p", tag("strong", summary.title))
+    return str(tag("div", title, _facts(summary), _tables(summary), _reasons(summary)))
 
 
 def page_html(cost: Cost) -> str:
@@ -29,17 +35,35 @@ def page_html(cost: Cost) -> str:
     body = tag(
         "body",
         tag("h1", summary.title),
-        notebook.facts(summary),
-        notebook.reasons(summary),
-        _section("Where the time goes", "", notebook.tables(summary) if summary.tables else None),
+        _facts(summary),
+        _reasons(summary),
+        _section("Where the time goes", "", _tables(summary) if summary.tables else None),
         _section("Modules", "Open a module to see what is inside it.", _module_tree(cost.ops)),
         _section("Memory", _peak_note(cost), memory_plot(cost)),
         _section("Roofline", _ROOFLINE_NOTE, roofline_plot(cost)),
-        _section("Where the uncertainty lies", "The ops with the widest intervals.", _doubts(cost.ops)),
+        _section("Where the uncertainty lies", "The ops with the widest intervals.", _widest(cost.ops)),
         tag("footer", f"Ranges are 90% intervals. Made by {made_by}."),
     )
     head = tag("head", _HEAD, tag("title", summary.title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _facts(summary: Summary) -> Markup:
+    left = "text-align:left"
+    rows = (tag("tr", tag("th", key, style=left), tag("td", text, style=left)) for key, text in summary.facts)
+    return tag("table", tag("tbody", rows), class_="facts")
+
+
+def _tables(summary: Summary) -> Markup:
+    side_by_side = "display:flex;flex-wrap:wrap;gap:2em;align-items:start"
+    return tag("div", map(table, summary.tables), style=side_by_side)
+
+
+def _reasons(summary: Summary) -> Markup:
+    if not summary.reasons:
+        return Markup()
+    items = (tag("li", reason) for reason in summary.reasons)
+    return tag("div", tag("strong", summary.reasons_title), tag("ul", items), class_="reasons")
 
 
 def _section(heading: str, note: str, content: Markup | None) -> Markup:
@@ -93,22 +117,19 @@ def _cells(name: str, group: GroupCost, depth: int, whole_ms: float) -> list[Mar
     ]
 
 
-def _doubts(ops: Sequence[OpCost]) -> Markup | None:
+def _widest(ops: Sequence[OpCost]) -> Markup | None:
+    """A table of the ops whose intervals add most to the width of the step's interval."""
     alike = defaultdict(list)
     for op in ops:
         alike[op.name, op.shapes].append(op)
     times = [(key, len(members), GroupCost.of(members).time_ms) for key, members in alike.items()]
-    widths = [
-        (time.high - time.low, key, calls, time)
-        for key, calls, time in times
-        if time and time.high > time.low
-    ]
+    widths = [(ms.high - ms.low, key, calls, ms) for key, calls, ms in times if ms and ms.high > ms.low]
     if not widths:
         return None
     whole_width = sum(width for width, *_ in widths)
     widths.sort(key=lambda row: -row[0])
     rows = [
         (name, shapes_text(shapes), time.source, f"{calls:,}", duration(time), percent(width / whole_width))
-        for width, (name, shapes), calls, time in widths[:_DOUBTFUL_ROWS]
+        for width, (name, shapes), calls, time in widths[:_WIDEST_ROWS]
     ]
     return table([("op", "inputs", "source", "calls", "device time", "of the width"), *rows], left=3)

@@ -1,4 +1,4 @@
-"""The page's two plots, as SVG."""
+"""The page's two plots, written as SVG so that they have tooltips and take their colours from its theme."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _STACK = ("parameter", "buffer", "optimizer_state", "input", "gradient", "activation", "workspace")
 _MOST_POINTS = 400
 _LEAST_SHOWN = 0.002
-"""Of the costliest op's time. Smaller ops would only stretch the roofline's axes."""
+"""The roofline omits ops under this share of the costliest op's time. They would only stretch its axes."""
 
 
 @dataclass(frozen=True)
@@ -89,23 +89,19 @@ def roofline_plot(cost: Cost) -> Markup | None:
     shown = sorted(alike.items(), key=lambda item: -sum(item[1]))[:_MOST_POINTS]
     longest_ms = sum(shown[0][1])
     shown = [item for item in shown if sum(item[1]) >= _LEAST_SHOWN * longest_ms]
-    places = [(flops / moved, flops * len(ms) / sum(ms) / 1e9) for (*_, flops, moved), ms in shown]
+    points = [(flops / moved, flops * len(ms) / sum(ms) / 1e9) for (*_, flops, moved), ms in shown]
     roofs = _roofs(cost.device, {op.dtype for op in cost.ops if op.flops})
     tb_s = cost.device.memory_bandwidth_gb_s / 1e3
-    x = _Axis.of_decades([*(p[0] for p in places), *(rate / tb_s for rate in roofs)], _LEFT, _RIGHT)
-    y = _Axis.of_decades([*(p[1] for p in places), *roofs, x.low * tb_s], _BOTTOM, _TOP)
+    x = _Axis.of_decades([*(p[0] for p in points), *(rate / tb_s for rate in roofs)], _LEFT, _RIGHT)
+    y = _Axis.of_decades([*(p[1] for p in points), *roofs, x.low * tb_s], _BOTTOM, _TOP)
     shapes = []
     for rate, names in roofs.items():
         corners = [(x.low, x.low * tb_s), (rate / tb_s, rate), (x.high, rate)]
         shapes.append(tag("polyline", points=_points((x(a), y(b)) for a, b in corners), class_="rule"))
-        above = rate == max(roofs)
-        shapes.append(
-            _text(
-                f"{', '.join(names)}: {significant(rate)}", _RIGHT - 4, y(rate) + (-5 if above else 14), "end"
-            )
-        )
+        label_y = y(rate) + (-5 if rate == max(roofs) else 14)
+        shapes.append(_text(f"{', '.join(names)}: {significant(rate)}", _RIGHT - 4, label_y, "end"))
     colours = {kind: _colour(n) for n, kind in enumerate(dict.fromkeys(key[1] for key, _ in shown))}
-    for ((name, kind, inputs, *_), ms), (intensity, rate) in zip(shown, places, strict=True):
+    for ((name, kind, inputs, *_), ms), (intensity, rate) in zip(shown, points, strict=True):
         tip = tag("title", f"{name} {shapes_text(inputs)}: {duration(sum(ms))} in {len(ms):,} calls")
         radius = 2.5 + 11 * math.sqrt(sum(ms) / longest_ms)
         shapes.append(tag("circle", tip, cx=x(intensity), cy=y(rate), r=radius, fill=colours[kind]))
@@ -114,9 +110,8 @@ def roofline_plot(cost: Cost) -> Markup | None:
 
 def shapes_text(shapes: Sequence[Sequence[int]]) -> str:
     """The first few shapes of an op's inputs, which tell its calls apart."""
-    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes[:3]) + ", ..." * (
-        len(shapes) > 3
-    )
+    texts = ["x".join(map(str, shape)) or "scalar" for shape in shapes[:3]]
+    return ", ".join(texts + ["..."] * (len(shapes) > 3))
 
 
 def _roofs(device: DeviceSpec, dtypes: set[str | None]) -> dict[float, list[str]]:
@@ -158,15 +153,11 @@ def _figure(
         _text(axis_names[1], _LEFT - 6, 10.0, "end"),
     ]
     for at, label in y_ticks:
-        frame += [
-            tag("line", x1=_LEFT, x2=_RIGHT, y1=at, y2=at, class_="grid"),
-            _text(label, _LEFT - 6, at + 4, "end"),
-        ]
+        frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=at, y2=at, class_="grid"))
+        frame.append(_text(label, _LEFT - 6, at + 4, "end"))
     for at, label in x_ticks:
-        frame += [
-            tag("line", x1=at, x2=at, y1=_TOP, y2=_BOTTOM + 5, class_="grid"),
-            _text(label, at, _BOTTOM + 18),
-        ]
+        frame.append(tag("line", x1=at, x2=at, y1=_TOP, y2=_BOTTOM + 5, class_="grid"))
+        frame.append(_text(label, at, _BOTTOM + 18))
     keys = (
         tag("span", tag("i", style=f"background:{colour}"), name.replace("_", " "))
         for name, colour in colours.items()

@@ -16,11 +16,9 @@ VERSION = 1
 _HOST, _DEVICE, _MODULES = 1, 2, 3
 _TRACKS = {_HOST: "host", _DEVICE: "device", _MODULES: "modules"}
 
-Event = dict[str, Any]
 
-
-class _Span(NamedTuple):
-    """Whole nanoseconds, as Perfetto keeps them: rounding must not make neighbours overlap."""
+class _ScheduledOp(NamedTuple):
+    """Its times are whole nanoseconds, as in Perfetto, so that rounding cannot make neighbours overlap."""
 
     op: OpCost
     start_ns: int
@@ -31,11 +29,8 @@ def timeline_json(cost: Cost) -> str:
     issued, run = _schedule(cost)
     busy = [span for span in run if span.end_ns > span.start_ns]
     events = [
-        {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{cost.name} on {cost.device}"}},
-        *(
-            {"ph": "M", "pid": 1, "tid": t, "name": "thread_name", "args": {"name": n}}
-            for t, n in _TRACKS.items()
-        ),
+        _event("M", "process_name", args={"name": f"{cost.name} on {cost.device}"}),
+        *(_event("M", "thread_name", tid=track, args={"name": name}) for track, name in _TRACKS.items()),
         *(_op_slice(_HOST, span) for span in issued if span.end_ns > span.start_ns),
         *(_op_slice(_DEVICE, span) for span in busy),
         *_module_slices(busy, 0),
@@ -45,31 +40,30 @@ def timeline_json(cost: Cost) -> str:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about})
 
 
-def _schedule(cost: Cost) -> tuple[list[_Span], list[_Span]]:
+def _schedule(cost: Cost) -> tuple[list[_ScheduledOp], list[_ScheduledOp]]:
     one_queue = cost.device is not None and cost.device.kind == "cpu"
     issued, run = [], []
     host_ns = device_ns = 0
     for op in cost.ops:
-        issued.append(_Span(op, host_ns, host_ns := host_ns + round(float(op.host_time_ms or 0) * 1e6)))
+        issued_ns = host_ns + round(float(op.host_time_ms or 0) * 1e6)
+        issued.append(_ScheduledOp(op, host_ns, host_ns := issued_ns))
         start_ns = max(host_ns, device_ns)
-        run.append(_Span(op, start_ns, device_ns := start_ns + round(float(op.time_ms or 0) * 1e6)))
+        run.append(_ScheduledOp(op, start_ns, device_ns := start_ns + round(float(op.time_ms or 0) * 1e6)))
         if op.sync or one_queue:
             host_ns = device_ns
     return issued, run
 
 
-def _slice(track: int, name: str, start_ns: int, end_ns: int) -> Event:
-    return {
-        "ph": "X",
-        "pid": 1,
-        "tid": track,
-        "name": name,
-        "ts": start_ns / 1e3,
-        "dur": (end_ns - start_ns) / 1e3,
-    }
+def _event(kind: str, name: str, **fields: Any) -> dict[str, Any]:
+    """The format's kinds are "M" for metadata, "X" for a slice of time and "C" for a counter."""
+    return {"ph": kind, "pid": 1, "name": name, **fields}
 
 
-def _op_slice(track: int, span: _Span) -> Event:
+def _slice(track: int, name: str, start_ns: int, end_ns: int) -> dict[str, Any]:
+    return _event("X", name, tid=track, ts=start_ns / 1e3, dur=(end_ns - start_ns) / 1e3)
+
+
+def _op_slice(track: int, span: _ScheduledOp) -> dict[str, Any]:
     op = span.op
     details = {"id": op.id, "module": op.module, "phase": op.phase, "shapes": str(list(map(list, op.shapes)))}
     if time_ms := op.time_ms if track == _DEVICE else op.host_time_ms:
@@ -77,10 +71,10 @@ def _op_slice(track: int, span: _Span) -> Event:
     return {**_slice(track, op.name, span.start_ns, span.end_ns), "cat": op.kind, "args": details}
 
 
-def _module_slices(spans: Sequence[_Span], depth: int) -> Iterator[Event]:
+def _module_slices(spans: Sequence[_ScheduledOp], depth: int) -> Iterator[dict[str, Any]]:
     """A flame chart of the device's time: the phase, and under it each level of the module tree."""
 
-    def level(span: _Span) -> list[str]:
+    def level(span: _ScheduledOp) -> list[str]:
         return [span.op.phase, *filter(None, span.op.module.split("."))][depth : depth + 1]
 
     for name, members in groupby(spans, level):
@@ -90,17 +84,11 @@ def _module_slices(spans: Sequence[_Span], depth: int) -> Iterator[Event]:
             yield from _module_slices(inner, depth + 1)
 
 
-def _memory_counters(cost: Cost, run: Sequence[_Span]) -> Iterator[Event]:
+def _memory_counters(cost: Cost, run: Sequence[_ScheduledOp]) -> Iterator[dict[str, Any]]:
     timeline = cost.memory.timeline_bytes if cost.memory else {}
     for kind, held_bytes in timeline.items():
         before = 0
         for span, held in zip(run, held_bytes, strict=False):
             if held != before:
-                yield {
-                    "ph": "C",
-                    "pid": 1,
-                    "name": kind,
-                    "ts": span.start_ns / 1e3,
-                    "args": {"bytes": int(held)},
-                }
+                yield _event("C", kind, ts=span.start_ns / 1e3, args={"bytes": int(held)})
             before = held

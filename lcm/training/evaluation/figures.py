@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import spearmanr
 
+from lcm import defaults
 from lcm.datasets.manifest import Manifest
 from lcm.model.batch import Table, select
 from lcm.training.ensemble import LEFT_OUT_GPUS, NO_MESSAGES
@@ -25,8 +26,6 @@ MEMORY, WORKSPACES, PICKS = "peak memory", "workspaces", "first pick"
 
 DEVICE_BOUND = 0.8
 """The share of a step that its kernels fill, from which on it counts as the device's."""
-_TOLERANCE = 0.2
-"""The predictor's default."""
 _OP_CLASSES = {
     "matmuls": "matmul",
     "convolutions": "convolution",
@@ -153,7 +152,7 @@ def _time_row(name: str, rows: Table, baselines: list[str]) -> Row:
     fifths = np.array_split(error[np.argsort(width)], 5)
     families = {family: error[rows["family"] == family].mean() for family in np.unique(rows["family"])}
     worst = sorted(families, key=families.__getitem__, reverse=True)[:3] if len(families) > 3 else []
-    enough, uncertain = len(error) >= 5, (width > _TOLERANCE) | (rows["unbacked"] > 0)
+    enough, uncertain = len(error) >= 5, (width > defaults.TOLERANCE) | (rows["unbacked"] > 0)
     return _summary(name, rows["error"]) | {
         "rank": float(spearmanr(rows["time_ms"], measured).statistic) if enough else None,
         "covered": float(np.mean((rows["low_ms"] <= measured) & (measured <= rows["high_ms"])) * 100),

@@ -1,19 +1,41 @@
-"""Sums of op costs: by module, op name, op kind or phase."""
+"""The cost of one op, and the sums of such costs by module, op name, op kind or phase."""
 
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 from lcm.cost.estimate import Estimate, total
 from lcm.errors import LcmError, unknown
 
-if TYPE_CHECKING:
-    from lcm.cost.cost import OpCost
-
 Key = Literal["module", "name", "kind", "phase"]
+
+
+@dataclass(frozen=True, slots=True)
+class OpCost:
+    """One op in its context. What is not known is None."""
+
+    id: int
+    name: str
+    module: str
+    phase: str
+    time_ms: Estimate | None
+    """The time that it takes on the device."""
+    host_time_ms: Estimate | None
+    output_bytes: Estimate | None
+    workspace_bytes: Estimate | None
+    kind: str = "other"
+    flops: float | None = None
+    moved_bytes: float | None = None
+    input_bytes: int | None = None
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of its inputs."""
+    dtype: str | None = None
+    """The dtype of its first input, or of its result if it has no input."""
+    sync: bool = False
+    """The host waits here until the device has caught up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +48,7 @@ class GroupCost:
     output_bytes: Estimate | None
 
     @classmethod
-    def of(cls, ops: Sequence["OpCost"]) -> "GroupCost":
+    def of(cls, ops: Sequence[OpCost]) -> "GroupCost":
         return cls(
             len(ops),
             total(op.time_ms for op in ops),
@@ -35,7 +57,7 @@ class GroupCost:
         )
 
 
-def group_by(ops: Iterable["OpCost"], key: Key, depth: int | None = None) -> dict[str, GroupCost]:
+def group_by(ops: Iterable[OpCost], key: Key, depth: int | None = None) -> dict[str, GroupCost]:
     if key not in get_args(Key):
         raise unknown("grouping", str(key), get_args(Key))
     if depth is not None and (key != "module" or depth < 1):
@@ -43,20 +65,20 @@ def group_by(ops: Iterable["OpCost"], key: Key, depth: int | None = None) -> dic
     return _grouped((_cut(getattr(op, key), depth), op) for op in ops)
 
 
-def telling_modules(ops: Sequence["OpCost"], count: int) -> dict[str, GroupCost]:
-    """The modules at a level of the tree where the first `count` of them say where the time goes.
+def main_modules(ops: Sequence[OpCost], count: int) -> dict[str, GroupCost]:
+    """The modules to list in a summary that has room for `count` of them, costliest first.
 
-    Where that is spread over many numbered blocks, their like parts are taken together: "layers.*.mlp".
+    If those would hold less than half of the time, numbered blocks are summed by part, as in "layers.*.mlp".
     """
-    groups = _below_the_trunk([(op.module, op) for op in ops])
+    groups = _grouped_where_time_splits([(op.module, op) for op in ops])
     times_ms = [float(group.time_ms or 0) for group in groups.values()]
     if 2 * sum(times_ms[:count]) >= sum(times_ms):
         return groups
-    return _below_the_trunk([(re.sub(r"(?<![^.])\d+(?![^.])", "*", op.module), op) for op in ops])
+    return _grouped_where_time_splits([(re.sub(r"(?<![^.])\d+(?![^.])", "*", op.module), op) for op in ops])
 
 
-def _below_the_trunk(named: Sequence[tuple[str, "OpCost"]]) -> dict[str, GroupCost]:
-    """The groups at the shallowest level where no module's children have most of the time."""
+def _grouped_where_time_splits(named: Sequence[tuple[str, OpCost]]) -> dict[str, GroupCost]:
+    """Group at the first depth where no single module has submodules that hold most of the time."""
     times_ms: dict[str, float] = defaultdict(float)
     for path, op in named:
         times_ms[path] += float(op.time_ms or 0)
@@ -70,7 +92,7 @@ def _below_the_trunk(named: Sequence[tuple[str, "OpCost"]]) -> dict[str, GroupCo
     return _grouped((_cut(path, depth), op) for path, op in named)
 
 
-def _grouped(named: Iterable[tuple[str, "OpCost"]]) -> dict[str, GroupCost]:
+def _grouped(named: Iterable[tuple[str, OpCost]]) -> dict[str, GroupCost]:
     members = defaultdict(list)
     for name, op in named:
         members[name].append(op)
