@@ -6,13 +6,14 @@ Each function takes `device` and the other options of `lcm.predict`, or a ready 
 from lcm.analytic.collectives import Network
 from lcm.graph.passes.fusion import fuse
 from lcm.planning.builder import GraphBuilder
+from lcm.planning.communication import bucket, collective_time
 from lcm.planning.comparing import compare
-from lcm.planning.fitting import largest_fit
-from lcm.planning.kernels import kernel
+from lcm.planning.custom_kernel import kernel
+from lcm.planning.largest_size import largest_fit
 from lcm.planning.parallel.plan import Plan
 from lcm.planning.parallel.search import predict_plan, search_plans
 from lcm.planning.ranking import rank
-from lcm.planning.simulation import bucket, collective_time, simulate
+from lcm.planning.simulation import simulate
 from lcm.planning.tuning import tune
 from lcm.profiling.executor.runner import outputs_of
 

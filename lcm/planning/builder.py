@@ -11,10 +11,10 @@ from lcm.errors import LcmError, unknown
 from lcm.graph import Graph, Node, Op, Storage, Target, TensorSpec
 from lcm.graph.collective import COLLECTIVES, COMMUNICATION_STREAM, REDUCTIONS, collective_op
 from lcm.graph.passes.ordering import dependencies, issue_order
-from lcm.planning.kernels import kernel_op, spec_of
-from lcm.planning.request import check_count
+from lcm.planning.arguments import check_count
+from lcm.planning.custom_kernel import kernel_op, spec_of
+from lcm.planning.placement import Devices, as_devices
 
-Devices = int | Iterable[int]
 SERIAL = (
     "The graph has several devices or streams, and is costed as one. lcm.planning.simulate overlaps them."
 )
@@ -22,7 +22,7 @@ SERIAL = (
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor in a graph that is being built. Its shape is that of one device's piece."""
+    """A tensor in a graph that is being built. Its shape is that of one device's shard."""
 
     id: int | None
     """The node that made it, or None for an input."""
@@ -43,7 +43,7 @@ class Value:
 class GraphBuilder:
     """Each method adds a node and returns its result, to pass to later ones.
 
-    They share four keywords. `on` is the device or devices that run the node, each on its own piece; by
+    They share four keywords. `on` is the device or devices that run the node, each on its own shard; by
     default those of its first placed input. `stream` is its queue there, `after` names results that it
     must wait for, and `name` becomes its module.
     """
@@ -60,9 +60,9 @@ class GraphBuilder:
     def input(
         self, like: Any, dtype: Any = None, *, shards: Sequence[int] | None = None, name: str = ""
     ) -> Value:
-        """A tensor like this one, or of this shape, that is wherever it is needed when the step starts.
+        """An input like this tensor, or of this shape. When the step starts, it is on every device.
 
-        `shards` says into how many pieces each dimension is cut. An uneven cut costs what its largest does.
+        `shards` says into how many parts each dimension is cut. Uneven parts all cost as the largest.
         """
         spec = spec_of(like, dtype)
         if shards is not None:
@@ -86,27 +86,25 @@ class GraphBuilder:
     ) -> Any:
         """Call an op, such as "aten.mm", or any function of tensors. Several results are a tuple."""
         operands: dict[Value, torch.Tensor] = {}
-        args, kwargs = (
-            self._stand_ins(args, operands),
-            {k: self._stand_ins(v, operands) for k, v in kwargs.items()},
-        )
-        piece = Graph.from_op(op, args, kwargs=kwargs, device=self._device)
+        args = self._on_meta(args, operands)
+        kwargs = {key: self._on_meta(value, operands) for key, value in kwargs.items()}
+        traced = Graph.from_op(op, args, kwargs=kwargs, device=self._device)
         template = self._template(list(operands), on, stream, after, name)
-        self._target = piece.target if piece.target.kind else self._target
+        self._target = traced.target if traced.target.kind else self._target
 
         given = iter(operands)
         numbers = []
-        for storage in piece.storages:
+        for storage in traced.storages:
             if storage.kind == "input":
                 numbers.append(next(given)._storage)
                 continue
             numbers.append(len(self._storages))
             first = None if storage.allocated_at is None else storage.allocated_at + len(self._nodes)
             self._storages.append(storage._replace(allocated_at=first, freed_after=None))
-        for node in piece.nodes:
+        for node in traced.nodes:
             inputs, outputs = (tuple(numbers[n] for n in side) for side in (node.inputs, node.outputs))
             self._nodes.append(template._replace(op=node.op, inputs=inputs, outputs=outputs, sync=node.sync))
-        results = [self._result(spec, numbers[number], template.devices) for number, spec in piece.outputs]
+        results = [self._result(spec, numbers[number], template.devices) for number, spec in traced.outputs]
         return results[0] if len(results) == 1 else tuple(results)
 
     def kernel(
@@ -202,9 +200,8 @@ class GraphBuilder:
         storage = inputs[0]._storage if op.aliases else len(self._storages)
         if not op.aliases:
             self._storages.append(Storage(spec.span_bytes, allocated_at=len(self._nodes)))
-        self._nodes.append(
-            template._replace(op=op, inputs=tuple(v._storage for v in inputs), outputs=(storage,))
-        )
+        read = tuple(value._storage for value in inputs)
+        self._nodes.append(template._replace(op=op, inputs=read, outputs=(storage,)))
         return self._result(spec, storage, holders or template.devices)
 
     def _result(self, spec: TensorSpec, storage: int, devices: tuple[int, ...]) -> Value:
@@ -225,10 +222,10 @@ class GraphBuilder:
             if not isinstance(value, Value) or value._builder is not self:
                 raise LcmError(f"Expected a result of this builder, not {value!r:.60}. input() makes one.")
 
-    def _stand_ins(self, argument: Any, operands: dict[Value, torch.Tensor]) -> Any:
-        """`argument` with a tensor on "meta" for each Value in it."""
+    def _on_meta(self, argument: Any, operands: dict[Value, torch.Tensor]) -> Any:
+        """Replace each Value in `argument` with a tensor on "meta", and note the pair in `operands`."""
         if isinstance(argument, list | tuple):
-            return type(argument)([self._stand_ins(item, operands) for item in argument])
+            return type(argument)([self._on_meta(item, operands) for item in argument])
         if isinstance(argument, torch.Tensor):
             argument = self.input(argument)
         if not isinstance(argument, Value):
@@ -241,10 +238,3 @@ class GraphBuilder:
             )
             operands[argument] = flat.as_strided(spec.shape, spec.strides, spec.offset)
         return operands[argument]
-
-
-def as_devices(devices: Devices) -> tuple[int, ...]:
-    numbers = tuple(devices) if isinstance(devices, Iterable) else (devices,)
-    if not numbers or not all(type(n) is int and n >= 0 for n in numbers) or len(set(numbers)) < len(numbers):
-        raise LcmError(f"Devices are numbered from 0, each named once, not {devices!r:.60}.")
-    return numbers

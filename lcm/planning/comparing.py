@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from lcm.cost import Cost, Estimate
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Graph
-from lcm.planning.request import check_amount, split_options
+from lcm.planning.arguments import check_amount, split_options
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
 
@@ -18,16 +19,16 @@ _MS_AN_HOUR = 3.6e6
 
 @dataclass(frozen=True)
 class Quote:
-    """What one device offers. What is not known, or was not asked for, is None."""
+    """What the program costs on one device. A field that is not known, or was not asked for, is None."""
 
     device: DeviceSpec
     cost: Cost | None = None
     samples_per_s: Estimate | None = None
     tokens_per_s: Estimate | None = None
     hours: Estimate | None = None
-    """For the whole job. A device that the step does not fit has neither hours nor money."""
+    """The length of the whole job. If the step does not fit the device, this and `money` are None."""
     money: Estimate | None = None
-    """In the currency of the prices."""
+    """The price of the whole job, in the currency of `prices`."""
     error: str | None = None
     """Why the program cannot run on this device."""
 
@@ -62,14 +63,8 @@ def compare(
         raise LcmError("compare takes devices=[...], not device.")
     specs = resolve_devices(devices)
     predictor, step = split_options({**options, "device": specs[0]})
-    return quotes(
-        lambda on: as_graph(program, args, kwargs, on.device, **step),
-        specs,
-        predictor,
-        samples,
-        tokens,
-        prices,
-    )
+    trace = partial(as_graph, program, args, kwargs, **step)
+    return quotes(lambda on: trace(device=on.device), specs, predictor, samples, tokens, prices)
 
 
 def resolve_devices(devices: Iterable[DeviceLike]) -> list[DeviceSpec]:
@@ -131,13 +126,12 @@ def _quote(
     if job is not None and per_step and cost.time_ms is not None and cost.fits:
         hours = cost.time_ms * (math.ceil(job / per_step) / _MS_AN_HOUR)
     money = None if hours is None or price is None else hours * price
-    return Quote(
-        device, cost, _rate(graph.batch_size, cost.time_ms), _rate(step_tokens, cost.time_ms), hours, money
-    )
+    rates = _rate(graph.batch_size, cost.time_ms), _rate(step_tokens, cost.time_ms)
+    return Quote(device, cost, *rates, hours, money)
 
 
 def _tokens(graph: Graph) -> int | None:
-    """The ids looked up in the largest embedding that an input feeds, or else in the first."""
+    """The tokens of a step: the ids given to the largest embedding that an input feeds, or to the first."""
     lookups = [node for node in graph.nodes if node.name == "aten.embedding"]
     fed = [node for node in lookups if graph.storages[node.inputs[1]].kind == "input"] or lookups[:1]
     return max(fed, key=lambda node: node.op.inputs[0].numel).op.inputs[1].numel if fed else None

@@ -11,8 +11,8 @@ from lcm.cost.text import table
 from lcm.cost.units import duration, size
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph
-from lcm.planning.agreement import CannotCheck, Referee
-from lcm.planning.request import Program, graph_for, split_options
+from lcm.planning.arguments import ProgramLike, graph_for, split_options
+from lcm.planning.output_check import CannotCheck, OutputChecker
 from lcm.predictor import Predictor
 
 _CHUNK = 256
@@ -72,7 +72,7 @@ class Ranking(Sequence[Candidate]):
 
 
 def rank(
-    candidates: Mapping[Any, Program] | Iterable[Program],
+    candidates: Mapping[Any, ProgramLike] | Iterable[ProgramLike],
     *,
     check_outputs: bool | float = False,
     **options: Any,
@@ -86,12 +86,12 @@ def rank(
     predictor, step = split_options(options)
     if isinstance(candidates, Graph | str) or not isinstance(candidates, Iterable):
         raise LcmError("rank takes a list or a dict of candidates.")
-    referee = Referee(check_outputs) if check_outputs is not False else None
+    checker = OutputChecker(check_outputs) if check_outputs is not False else None
 
-    def prepare(program: Program) -> Graph:
+    def prepare(program: ProgramLike) -> Graph:
         graph = graph_for(program, predictor.device, step)
-        if referee:
-            referee.check(program, graph.step.autocast)
+        if checker:
+            checker.check(program, graph.step.autocast)
         return graph
 
     keyed = candidates.items() if isinstance(candidates, Mapping) else enumerate(candidates)
@@ -108,7 +108,7 @@ def rank_graphs(
     while chunk := list(islice(graphs, _CHUNK)):
         costs = unmeasured.predict_many([graph for _, graph in chunk], errors="return")
         for (key, graph), cost in zip(chunk, costs, strict=True):
-            if why := _flaw(cost):
+            if why := _why_skipped(cost):
                 skipped[key] = why
             elif isinstance(cost, Cost):
                 left.append(Candidate(key, cost, graph))
@@ -116,11 +116,8 @@ def rank_graphs(
         left = _measure_contenders(left, predictor, skipped)
     if not left:
         whys = [f"{key}: {why.rstrip('.')}" for key, why in islice(skipped.items(), 3)]
-        raise LcmError(
-            f"All {len(skipped)} candidates were skipped. {'; '.join(whys)}."
-            if whys
-            else "There are no candidates."
-        )
+        message = f"All {len(skipped)} candidates were skipped. {'; '.join(whys)}."
+        raise LcmError(message if skipped else "There are no candidates.")
     return Ranking(tuple(sorted(left, key=lambda candidate: candidate.time_ms.value)), skipped)
 
 
@@ -136,7 +133,7 @@ def _prepared(
             skipped[key] = str(error)
 
 
-def _flaw(cost: Cost | Exception) -> str | None:
+def _why_skipped(cost: Cost | Exception) -> str | None:
     if not isinstance(cost, Cost):
         return first_line(cost)
     if cost.time_ms is None:
@@ -149,26 +146,26 @@ def _flaw(cost: Cost | Exception) -> str | None:
 def _measure_contenders(
     left: list[Candidate], predictor: Predictor, skipped: dict[Hashable, str]
 ) -> list[Candidate]:
-    """The most promising goes first. Each measurement narrows an interval, and may spare the rest theirs."""
+    """Measure the fastest first. Each measurement narrows an interval, which may rule out the others."""
     deadline = time.monotonic() + predictor.budget_s
-    by_place = dict(enumerate(left))
-    waiting = set(by_place)
-    while by_place and (budget_s := deadline - time.monotonic()) > 0:
-        best = min(candidate.time_ms for candidate in by_place.values())
-        rivals = {place for place, candidate in by_place.items() if candidate.time_ms.low <= best.high}
+    by_index = dict(enumerate(left))
+    waiting = set(by_index)
+    while by_index and (budget_s := deadline - time.monotonic()) > 0:
+        best = min(candidate.time_ms for candidate in by_index.values())
+        rivals = {index for index, candidate in by_index.items() if candidate.time_ms.low <= best.high}
         if predictor.fallback == "always":
-            rivals = set(by_place)
+            rivals = set(by_index)
         elif len(rivals) == 1:
             break
         if not rivals & waiting:
             break
-        place = min(sorted(rivals & waiting), key=lambda place: by_place[place].time_ms)
-        waiting.remove(place)
-        candidate = by_place[place]
+        index = min(sorted(rivals & waiting), key=lambda index: by_index[index].time_ms)
+        waiting.remove(index)
+        candidate = by_index[index]
         measurer = predictor.with_options(fallback="always", budget_s=budget_s)
         (cost,) = measurer.predict_many([candidate.graph], errors="return")
-        if why := _flaw(cost):
-            skipped[by_place.pop(place).key] = why
+        if why := _why_skipped(cost):
+            skipped[by_index.pop(index).key] = why
         elif isinstance(cost, Cost):
-            by_place[place] = replace(candidate, cost=cost)
-    return list(by_place.values())
+            by_index[index] = replace(candidate, cost=cost)
+    return list(by_index.values())

@@ -1,34 +1,30 @@
-"""From a graph, a source of op costs and a placement to a timeline for each device and stream."""
+"""Simulating a graph on several devices and streams, which gives a timeline for each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lcm.analytic import timeline
 from lcm.analytic.collectives import Network, cost_of
-from lcm.analytic.queues import step_ms
 from lcm.cost import Cost, Estimate
 from lcm.cost.estimate import Source, joint_source
 from lcm.cost.text import notes, table
 from lcm.cost.units import duration
-from lcm.devices import DeviceLike, DeviceSpec, resolve_device
+from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Node
 from lcm.graph.collective import COMMUNICATION_STREAM, collective_kind
 from lcm.graph.graph import check_graph
 from lcm.graph.kinds import is_free
-from lcm.graph.passes.bucketing import CANDIDATE_MIB, bucket_all_reduces
 from lcm.graph.passes.compiled import as_compiled
 from lcm.graph.passes.ordering import dependencies, describe, issue_order
-from lcm.planning.builder import SERIAL, Devices, as_devices
-from lcm.planning.request import check_amount, check_count, lasting_reasons, split_options
+from lcm.planning.arguments import reasons_for_any_placement, split_options
+from lcm.planning.builder import SERIAL
+from lcm.planning.node_times import Costs, node_times
+from lcm.planning.placement import Placement, node_devices
 from lcm.predictor import Predictor
-
-Time = float | Estimate | None
-Costs = Predictor | Cost | Mapping[Any, Time] | Sequence[Time] | Callable[[Node], Time]
-Placement = Mapping[int | str, Devices] | Callable[[Node], Devices | None]
 
 _HOST_BOUND = (
     "The host takes longer to issue these ops than the device to run them; the timeline leaves it out."
@@ -59,7 +55,7 @@ class Timeline:
     exposed_communication_ms: Estimate
     """How much shorter the step would be if communication took no time."""
     streams: Mapping[tuple[int, int], tuple[Span, ...]]
-    """By (device, stream), in order."""
+    """The spans of each (device, stream), in the order that they run."""
     reasons: tuple[str, ...]
 
     @property
@@ -106,57 +102,22 @@ def simulate(
     if isinstance(costs, Cost):
         graph = as_compiled(graph) if graph.step.compile else graph
         device = device or costs.device
-        reasons = [reason for reason in lasting_reasons(costs) if reason != SERIAL]
+        reasons = [reason for reason in reasons_for_any_placement(costs) if reason != SERIAL]
         reasons += [_HOST_BOUND] if costs.bound == "host" else []
-    run = _Run(graph, device, network or Network(), reasons)
-    times, places = _times(graph, costs), _places(graph, placement)
+    simulator = _Simulator(graph, device, network or Network(), reasons)
+    times, devices = node_times(graph, costs), node_devices(graph, placement)
     needs = dependencies(graph)
     writers: list[dict[int, int]] = [{} for _ in graph.nodes]
     for writer, reader, storage in graph.data_edges():
         writers[reader][storage] = writer
     for index in issue_order(graph, needs):
-        run.add(index, times[index], places[index], needs[index], writers[index])
-    return run.timeline()
+        simulator.add(index, times[index], devices[index], needs[index], writers[index])
+    return simulator.timeline()
 
 
-def bucket(
-    graph: Graph,
-    bucket_mib: float | Literal["auto"] | None = None,
-    costs: Costs | None = None,
-    *,
-    network: Network | None = None,
-    **options: Any,
-) -> Graph:
-    """Merge a graph's all-reduces by group, reduction and dtype, in order, as DDP's `bucket_cap_mb` does.
+class _Simulator:
+    """It is given the nodes in the order that they are issued. Moments are vectors, as in `timeline`."""
 
-    "auto" simulates several sizes, with the other arguments as in `simulate`, and takes the fastest.
-    """
-    check_graph(graph)
-    if bucket_mib != "auto":
-        check_amount("bucket_mib", bucket_mib or 0)
-        return bucket_all_reduces(graph, bucket_mib)
-    if isinstance(costs, Cost | Sequence) or (isinstance(costs, Mapping) and int in map(type, costs)):
-        raise LcmError(
-            "Bucketing renumbers the nodes, so give costs by name, by a function or by a Predictor."
-        )
-    choices = {choice.hash: choice for choice in (bucket_all_reduces(graph, m) for m in (0, *CANDIDATE_MIB))}
-    return min(
-        choices.values(), key=lambda choice: simulate(choice, costs, network=network, **options).time_ms
-    )
-
-
-def collective_time(
-    kind: str, size_bytes: float, *, devices: int, device: DeviceLike, network: Network | None = None
-) -> Estimate:
-    """The ms that a collective takes among devices 0 to `devices` - 1. `size_bytes` is the whole tensor's."""
-    check_amount("size_bytes", size_bytes)
-    check_count("devices", devices)
-    if kind == "send" and devices != 2:
-        raise LcmError(f"A send is between 2 devices, not {devices}.")
-    return cost_of(kind, size_bytes, range(devices), resolve_device(device), network or Network())[0]
-
-
-class _Run:
     def __init__(
         self, graph: Graph, device: DeviceSpec | None, network: Network, reasons: Sequence[str]
     ) -> None:
@@ -184,7 +145,7 @@ class _Run:
         readers = devices[:1] if kind in ("send", "broadcast") else devices
         after = {}
         for device in devices:
-            # A control edge holds across devices. Any other matters only where both nodes run.
+            # A control edge holds across devices. Other dependencies matter only on a device that runs both.
             moments = [end for other in node.after for end in self._ends[other].values()]
             moments += [self._ends[other][device] for other in needs if device in self._ends[other]]
             if device in readers and not is_free(node.op):
@@ -194,7 +155,7 @@ class _Run:
         if kind is not None:
             time = time or self._link_time(kind, node.op.arg("bytes"), devices)
             self._link_sources.add(time.source)
-            self._ends[index] = dict.fromkeys(devices, self._together(index, node, time, after))
+            self._ends[index] = dict.fromkeys(devices, self._communicate(index, node, time, after))
             return
         if time is None and not is_free(node.op):
             raise LcmError(f"The costs give no time for {describe(self._graph, index)}.")
@@ -202,7 +163,7 @@ class _Run:
         self._sources.update([time.source] if time and time.high else [])
         self._ends[index] = {}
         for device in devices:
-            if is_free(node.op) and not scenarios.any():  # A view holds no place in a queue.
+            if is_free(node.op) and not scenarios.any():  # A view does not occupy its stream.
                 self._ends[index][device] = self._schedule.ready_at([], after[device])
                 continue
             start = self._schedule.ready_at([(device, node.stream)], after[device])
@@ -231,11 +192,11 @@ class _Run:
             time = self._link_time("send", self._graph.storages[storage].size_bytes, (source, device))
             self._link_sources.add(time.source)
             transfer = reader._replace(op=replace(reader.op, name="transfer"), stream=COMMUNICATION_STREAM)
-            end = self._together(None, transfer, time, {source: [ends[source]], device: [ends[source]]})
+            end = self._communicate(None, transfer, time, {source: [ends[source]], device: [ends[source]]})
             self._copies[storage, writer, device] = end
         return self._copies[storage, writer, device]
 
-    def _together(
+    def _communicate(
         self, index: int | None, node: Node, time: Estimate, after: Mapping[int, Sequence[np.ndarray]]
     ) -> np.ndarray:
         ready = {device: self._schedule.ready_at([(device, node.stream)], after[device]) for device in after}
@@ -256,70 +217,3 @@ class _Run:
         ready, start, end = map(timeline.expected, moments)
         span = Span(index, node.name, node.module, device, node.stream, start, end, start - ready)
         self._streams.setdefault((device, node.stream), []).append(span)
-
-
-def _times(graph: Graph, costs: Costs) -> list[Estimate | None]:
-    nodes = graph.nodes
-    times: Sequence[Time]
-    if isinstance(costs, Cost):
-        if [op.name for op in costs.ops] != [node.name for node in nodes]:
-            raise LcmError("That Cost is of another graph. Predict or measure this one.")
-        stretch = _stretch(costs)
-        times = [None if op.kind == "collective" else op.time_ms and op.time_ms * stretch for op in costs.ops]
-    elif isinstance(costs, Mapping):
-        keys = ((index, node.module, node.name) for index, node in enumerate(nodes))
-        times = [next((costs[key] for key in names if key in costs), None) for names in keys]
-    elif callable(costs):
-        times = [costs(node) for node in nodes]
-    elif isinstance(costs, Sequence | np.ndarray) and not isinstance(costs, str) and len(costs) == len(nodes):
-        times = costs
-    else:
-        raise LcmError(
-            f"costs must be a Predictor, a Cost, a function, a mapping or a list of {len(nodes)} times."
-        )
-    for index, time in enumerate(times):
-        if time is not None:
-            check_amount(f"The time of node {index}", time.value if isinstance(time, Estimate) else time)
-    return [
-        t if t is None or isinstance(t, Estimate) else Estimate.exact(float(t), "analytic") for t in times
-    ]
-
-
-def _stretch(cost: Cost) -> float:
-    """By how much a predicted step outlasts its two queues, through the gaps between kernels and a clock
-    that sinks under load. In a measured step the rest may as well be the program's Python."""
-    if not cost.time_ms or cost.time_ms.source == "measured":
-        return 1.0
-    host_ms = np.array([float(op.host_time_ms or 0) for op in cost.ops])
-    device_ms = np.array([float(op.time_ms or 0) for op in cost.ops])
-    one_queue = cost.device is not None and cost.device.kind == "cpu"
-    queues_ms = step_ms(host_ms, device_ms, [at for at, op in enumerate(cost.ops) if op.sync or one_queue])
-    return max(cost.time_ms.value / queues_ms, 1.0) if queues_ms else 1.0
-
-
-def _places(graph: Graph, placement: Placement | None) -> list[tuple[int, ...]]:
-    """A node that nothing places stays with the one before it."""
-    if isinstance(placement, Mapping):
-        known = {key for index, node in enumerate(graph.nodes) for key in _names(index, node)}
-        if strays := [key for key in placement if key not in known]:
-            raise LcmError(f"The placement names {strays[0]!r}, which is no node or module of the graph.")
-    elif placement is not None and not callable(placement):
-        raise LcmError(f"placement must be a mapping or a function, not a {type(placement).__name__}.")
-    places, current = [], as_devices(0)
-    for index, node in enumerate(graph.nodes):
-        if collective_kind(node.op):
-            places.append(as_devices(node.op.arg("group")))
-            continue
-        if isinstance(placement, Mapping):
-            chosen = next((placement[key] for key in _names(index, node) if key in placement), None)
-        else:
-            chosen = placement(node) if placement else None
-        current = (node.devices or current) if chosen is None else as_devices(chosen)
-        places.append(current)
-    return places
-
-
-def _names(index: int, node: Node) -> list[int | str]:
-    """The node's id, its module and the modules around that, innermost first."""
-    parts = node.module.split(".")
-    return [index, *(".".join(parts[:length]) for length in range(len(parts), -1, -1))]

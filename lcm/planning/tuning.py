@@ -15,9 +15,9 @@ from lcm.cost import Cost
 from lcm.errors import LcmError
 from lcm.files import check_version, read_json, write_atomically
 from lcm.graph import Graph
-from lcm.planning.agreement import Referee
+from lcm.planning.arguments import split_options
+from lcm.planning.output_check import OutputChecker
 from lcm.planning.ranking import Ranking, rank_graphs
-from lcm.planning.request import split_options
 from lcm.planning.variants import Variant, channels_last_copy, variants_of
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
@@ -25,8 +25,8 @@ from lcm.tracing import as_graph
 FORMAT = "lcm-tuned"
 VERSION = 1
 
-_HOST_GRADE = 1.25
-"""A probe never gives the same speed twice, so hosts share their winners in grades of this width."""
+_HOST_SPEED_BIN = 1.25
+"""No two probes of a host agree, so a stored winner serves all hosts within about this factor in speed."""
 
 
 @dataclass(frozen=True)
@@ -61,28 +61,28 @@ def tune(
     plain = tracer.graph(Variant())
     space = variants_of(plain, predictor.device, chosen)
 
-    known = predictor.with_options(fallback="never")
-    question = [plain.hash, list(map(asdict, space)), check_outputs, known.predict(plain).bundle_hash]
-    path = _memory_path(predictor, question)
+    unmeasured = predictor.with_options(fallback="never")
+    question = [plain.hash, list(map(asdict, space)), check_outputs, unmeasured.predict(plain).bundle_hash]
+    path = _winner_path(predictor, question)
     if path and (winner := read_winner(path)) in space:
-        return Tuned(winner, known.predict(tracer.graph(winner)), None)
+        return Tuned(winner, unmeasured.predict(tracer.graph(winner)), None)
 
-    referee = Referee(check_outputs) if check_outputs is not False else None
-    if referee:
-        referee.check((module, args, kwargs), None)
-    firsts: dict[str, Variant] = {}
+    checker = OutputChecker(check_outputs) if check_outputs is not False else None
+    if checker:
+        checker.check((module, args, kwargs), None)
+    first_by_hash: dict[str, Variant] = {}
 
     def prepare(variant: Variant) -> Graph:
         graph = tracer.graph(variant)
-        if (first := firsts.setdefault(graph.hash, variant)) != variant:
+        if (first := first_by_hash.setdefault(graph.hash, variant)) != variant:
             raise LcmError(f"It runs the same kernels as: {first}.")
-        if referee:
-            tracer.check(variant, referee)
+        if checker:
+            tracer.check(variant, checker)
         return graph
 
     ranking = rank_graphs(zip(space, space, strict=True), prepare, predictor)
     if path:
-        with suppress(LcmError):  # The answer is worth having without the memory of it.
+        with suppress(LcmError):  # The answer is still good if it cannot be stored.
             write_atomically(
                 path, json.dumps({"format": FORMAT, "version": VERSION, **asdict(ranking.best.key)})
             )
@@ -99,15 +99,15 @@ def read_winner(path: Path) -> Variant | None:
         return None
 
 
-def _memory_path(predictor: Predictor, question: list[Any]) -> Path | None:
+def _winner_path(predictor: Predictor, question: list[Any]) -> Path | None:
     store = predictor.store_path
     if store is None:
         return None
     # A winner that was only predicted must not answer a call that may measure.
     effort = [predictor.fallback, predictor.budget_s] if predictor.device.local else None
     host = predictor.host
-    grades = [probe and round(math.log(probe, _HOST_GRADE)) for probe in (host.python_ns, host.launch_us)]
-    setting = [asdict(predictor.device), grades, predictor.memory_limit_bytes, effort, torch.__version__]
+    bins = [probe and round(math.log(probe, _HOST_SPEED_BIN)) for probe in (host.python_ns, host.launch_us)]
+    setting = [asdict(predictor.device), bins, predictor.memory_limit_bytes, effort, torch.__version__]
     digest = hashlib.blake2b(json.dumps([question, setting]).encode(), digest_size=12).hexdigest()
     return store.with_name(f"{store.name}.tuned") / f"{digest}.json"
 
@@ -140,13 +140,13 @@ class _VariantTracer:
             graph, step=replace(graph.step, compile=variant.compile, cudnn_benchmark=variant.cudnn_benchmark)
         )
 
-    def check(self, variant: Variant, referee: Referee) -> None:
+    def check(self, variant: Variant, checker: OutputChecker) -> None:
         eager = _eager(variant)
         if eager not in self._agreed:
             # A GPU's attention kernels can be tried only on one.
             runnable = eager if self._device.local else replace(eager, attention=None)
             with runnable.settings():
-                referee.check(self._program(eager), eager.autocast)
+                checker.check(self._program(eager), eager.autocast)
             self._agreed.add(eager)
 
     def _program(self, variant: Variant) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The ways to run one module that leave its meaning alone."""
+"""The ways to run one module that do not change what it computes."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
 from lcm.graph import Graph
 from lcm.graph.kinds import kind_of
-from lcm.planning.kernels import spec_of
+from lcm.planning.custom_kernel import spec_of
 
 _ATTENTION = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -22,6 +22,7 @@ _ATTENTION = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +42,8 @@ class Variant:
 
     def __str__(self) -> str:
         changed = {name: value for name, value in vars(self).items() if value}
-        return (
-            ", ".join(name if value is True else f"{name}={value}" for name, value in changed.items())
-            or "as is"
-        )
+        words = [name if value is True else f"{name}={value}" for name, value in changed.items()]
+        return ", ".join(words) or "as is"
 
     def apply(self, module: Callable[..., Any]) -> Callable[..., Any]:
         """A function that calls `module` in this way. For channels_last, it converts the module in place."""
@@ -67,7 +66,7 @@ class Variant:
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """Its attention kernel and `cudnn.benchmark`. A backward pass should run under these too."""
+        """Set its attention kernel and `cudnn.benchmark`. A backward pass should run under these too."""
         before = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
         try:
@@ -81,7 +80,7 @@ class Variant:
     def inputs(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments in its layout."""
+        """The arguments, converted to channels_last if this variant uses it."""
         convert = _channels_last if self.channels_last else lambda value: value
         return tuple(map(convert, args)), {name: convert(value) for name, value in kwargs.items()}
 
@@ -104,7 +103,10 @@ def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[
         name for name, rate in (("bfloat16", device.bf16_tflops), ("float16", device.fp16_tflops)) if rate
     ]
     in_fp32 = any(
-        spec.dtype == "float32" for n in graph.nodes if kind_of(n.op) in _CAST for spec in n.op.inputs[:2]
+        spec.dtype == "float32"
+        for n in graph.nodes
+        if kind_of(n.op) in _AUTOCAST_KINDS
+        for spec in n.op.inputs[:2]
     )
     axes: dict[str, Sequence[Any]] = {
         "attention": [None, *kernels] if "attention" in kinds else [None],
@@ -121,9 +123,6 @@ def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[
         axes[name] = choices
     mixes = (Variant(**dict(zip(axes, mix, strict=True))) for mix in product(*axes.values()))
     return [replace(v, autocast=spec_of((), v.autocast).dtype) if v.autocast else v for v in mixes]
-
-
-_CAST = ("matmul", "convolution", "attention", "rnn")
 
 
 def _channels_last(value: Any) -> Any:

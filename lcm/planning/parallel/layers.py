@@ -45,16 +45,16 @@ class Layers:
     host_ms: np.ndarray
     workspace_bytes: np.ndarray
     all_reduce_bytes: dict[int, int]
-    """For the nodes that tensor parallelism adds."""
+    """The size of each all-reduce that tensor parallelism adds, by its node."""
     parameters: list[set[int]]
     """The storages of the parameters and buffers that each layer uses."""
     gradients: list[Gradient]
-    """In the order that they become ready."""
+    """They are in the order in which they become ready."""
     boundary_bytes: np.ndarray
-    """The activations that flow from each layer, or an earlier one, to later ones."""
+    """For each layer, the activations that would be sent if a pipeline stage ended after it."""
 
     def stages(self, count: int) -> list[range]:
-        """Consecutive layers for each stage: the slowest is as fast as can be, and the rest are even."""
+        """Cut the layers into stages. The slowest is made as fast as possible, and then the others even."""
         before_update = self.passes != OPTIMIZER
         times = np.bincount(self.layer[before_update], self.elapsed_ms[before_update], len(self.names))
         ends = np.concatenate([[0], np.cumsum(times)])
@@ -64,12 +64,18 @@ class Layers:
         _, cuts = _best_cuts(np.where(spans <= slowest, spans**2, np.inf), count, np.add)
         return [range(start, stop) for start, stop in pairwise(cuts)]
 
+    def parameters_of(self, layers: range) -> set[int]:
+        return set().union(*self.parameters[layers.start : layers.stop])
+
+    def nodes_of(self, layers: range) -> np.ndarray:
+        return (self.layer >= layers.start) & (self.layer < layers.stop)
+
     def size_bytes(self, storages: set[int], kind: str) -> int:
         return sum(s.size_bytes for s in map(self.graph.storages.__getitem__, storages) if s.kind == kind)
 
 
 def layers_of(graph: Graph, cost: Cost) -> Layers:
-    """`cost` is that of `graph`."""
+    """Cut `graph` into layers, given its predicted or measured `cost`."""
     ready_order = {gradient.name: place for place, gradient in enumerate(_gradients(graph, None))}
     graph = as_compiled(graph) if graph.step.compile else graph
     names, layer = _assign_layers(graph)
@@ -98,24 +104,16 @@ def layers_of(graph: Graph, cost: Cost) -> Layers:
     reduces = {
         index: node.op.arg("bytes") for index, node in enumerate(graph.nodes) if collective_kind(node.op)
     }
-    return Layers(
-        graph,
-        cost,
-        names,
-        np.array(layer),
-        passes,
-        elapsed_ms,
-        host_ms,
-        workspace_bytes,
-        reduces,
-        parameters,
-        gradients,
-        boundary_bytes,
-    )
+    by_node = np.array(layer), passes, elapsed_ms, host_ms, workspace_bytes
+    return Layers(graph, cost, names, *by_node, reduces, parameters, gradients, boundary_bytes)
 
 
 def _assign_layers(graph: Graph) -> tuple[list[str], list[int]]:
-    """A layer is a block, or a module outside any, that has parameters. Other ops go with their neighbour."""
+    """The layers' names, and the layer of each node.
+
+    A layer is a numbered block, or a module outside any block, that has parameters. A node that is in no
+    layer joins that of the node before it.
+    """
     blocks = {module: _block(module) for module in {node.module for node in graph.nodes}}
     enclosing = {
         name.rsplit(".", cut)[0] for name in blocks.values() for cut in range(1, name.count(".") + 1)
@@ -140,7 +138,7 @@ def _block(module: str) -> str:
 
 
 def _gradients(graph: Graph, layer: list[int] | None) -> list[Gradient]:
-    """Autograd takes a gradient with a last view of it, which orders those that one op made together."""
+    """A gradient is ready at the last op that writes or views it. Views order those that one op made."""
     found: dict[int, Gradient] = {}
     for index, node in enumerate(graph.nodes):
         if node.phase != "backward":

@@ -1,4 +1,4 @@
-"""A plan's memory on each stage, from the lifetimes of the single step's storages."""
+"""The memory of each stage of a plan, from the lifetimes of the storages in one device's step."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _FIXED_BYTES = 128 * 2**20
 segments that are partly used."""
 
 
-class _Storages(NamedTuple):
+class _Lifetimes(NamedTuple):
     size: np.ndarray
     first: np.ndarray
     last: np.ndarray
@@ -49,7 +49,7 @@ class PlanMemory:
             else:
                 rows["activation"].append((*lifetime, layers.layer[first]))
         self._activations, self._gradients, updates = (
-            _Storages(*np.array(part, dtype=np.int64).reshape(-1, 4).T) for part in rows.values()
+            _Lifetimes(*np.array(part, dtype=np.int64).reshape(-1, 4).T) for part in rows.values()
         )
         self._update_bytes = updates.held(range(1), count) + layers.workspace_bytes
         self._single_bytes = self._tensor_bytes(range(len(layers.names)), 1, Plan())
@@ -60,10 +60,10 @@ class PlanMemory:
         cost = self._layers.cost
         assert cost.peak_memory_bytes is not None
         reserved = cost.reserved_memory_bytes or cost.peak_memory_bytes
-        return self._like(cost.peak_memory_bytes, tensor_bytes), self._like(reserved, tensor_bytes)
+        return self._scaled(cost.peak_memory_bytes, tensor_bytes), self._scaled(reserved, tensor_bytes)
 
-    def _like(self, single: Estimate, tensor_bytes: float) -> Estimate:
-        """The allocator is taken to add to the plan's tensors what it adds to the single step's."""
+    def _scaled(self, single: Estimate, tensor_bytes: float) -> Estimate:
+        """Scale a peak of one device's step to `tensor_bytes`, keeping the allocator's overhead alike."""
         fixed = min(max(single.low - self._single_bytes, 0), _FIXED_BYTES)
         ratio = tensor_bytes / (self._single_bytes or 1)
         value, low, high = (
@@ -74,10 +74,10 @@ class PlanMemory:
     def _tensor_bytes(self, own: range, in_flight: int, plan: Plan) -> float:
         layers, count = self._layers, len(self._layers.graph)
         shards = plan.data if plan.fsdp else 1
-        used = set().union(*layers.parameters[own.start : own.stop])
+        used = layers.parameters_of(own)
         parameter_bytes = layers.size_bytes(used, "parameter")
         # A tied weight's gradient is finished by the first layer to use it, but each stage has its own.
-        tied_bytes = layers.size_bytes(used & set().union(*layers.parameters[: own.start]), "parameter")
+        tied_bytes = layers.size_bytes(used & layers.parameters_of(range(own.start)), "parameter")
         mine = [gradient for gradient in layers.gradients if gradient.layer in own]
         all_gradient_bytes = sum(gradient.size_bytes for gradient in layers.gradients)
         gradient_bytes = min(sum(gradient.size_bytes for gradient in mine) + tied_bytes, all_gradient_bytes)
@@ -99,12 +99,12 @@ class PlanMemory:
             resident += gradient_bytes  # DDP's buckets
 
         updating = layers.passes == OPTIMIZER
-        ours = ~updating & (layers.layer >= own.start) & (layers.layer < own.stop)
+        ours = ~updating & layers.nodes_of(own)
         update = activations + share * self._update_bytes + gradient_bytes / shards
         return resident + max(running[ours].max(initial=0), update[updating].max(initial=0))
 
     def _gathered_bytes(self, own: range) -> np.ndarray:
-        """FSDP holds the running layer and the next one whole, and gradients twice as it packs them."""
+        """FSDP holds all of the running layer and of the next, and two copies of the gradients it packs."""
         layers = self._layers
         whole, gradients = np.zeros(len(layers.names) + 1), np.zeros(len(layers.names))
         whole[own] = [layers.size_bytes(layers.parameters[layer], "parameter") for layer in own]

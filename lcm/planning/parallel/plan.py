@@ -8,16 +8,16 @@ from lcm.cost.text import notes, table
 from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
-from lcm.planning.request import check_amount, check_count
+from lcm.planning.arguments import check_amount, check_count
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It takes data x tensor x pipeline devices. Neighbours share a tensor group, then a pipeline stage."""
+    """It uses data x tensor x pipeline devices. Adjacent ones form a tensor group, and those a stage."""
 
     _: KW_ONLY
     data: int = 1
-    """Replicas, each with samples of its own."""
+    """The number of replicas, each of which gets samples of its own."""
     tensor: int = 1
     pipeline: int = 1
     fsdp: bool = False
@@ -40,12 +40,11 @@ class Plan:
         return self.data * self.tensor * self.pipeline
 
     def __str__(self) -> str:
-        degrees = (
-            ("FSDP" if self.fsdp else "DDP", self.data),
-            ("tensor", self.tensor),
-            ("pipeline", self.pipeline),
+        replicas = "FSDP" if self.fsdp else "DDP"
+        degrees = {replicas: self.data, "tensor": self.tensor, "pipeline": self.pipeline}
+        text = (
+            " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one device"
         )
-        text = " x ".join(f"{name} {degree}" for name, degree in degrees if degree > 1) or "one device"
         if self.microbatches > 1:
             text += f", {self.microbatches} microbatches"
         if self.data > 1 and self.bucket_mib not in (None, "auto"):
@@ -63,7 +62,7 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Stage:
-    """One stage of the pipeline. Its devices do alike, and the memory is that of each."""
+    """One stage of the pipeline. All its devices do the same work, and the memory is that of one."""
 
     devices: range
     layers: tuple[str, ...]
@@ -71,7 +70,7 @@ class Stage:
     reserved_memory_bytes: Estimate
     headroom_bytes: Estimate
     buckets: tuple[Bucket, ...]
-    """In the order that DDP issues them."""
+    """They are in the order that DDP issues them."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +84,7 @@ class PlanCost:
     """How much shorter the step would be if communication took no time."""
     stages: tuple[Stage, ...]
     batch_size: int | None
-    """Over all replicas and microbatches."""
+    """The samples of all replicas and microbatches together."""
     uncertain: bool
     reasons: tuple[str, ...]
     bundle_hash: str | None

@@ -1,5 +1,9 @@
-"""A plan's step on the scheduler. The devices of a stage do alike, so one stands for them all."""
+"""The time of a plan's step. All devices of a stage do the same work, so only one of each is scheduled.
 
+Every time here is a vector with an entry for each scenario of `lcm.analytic.timeline`.
+"""
+
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,16 +23,14 @@ _COMPUTE, _LINK = ["compute"], ["link"]
 
 
 class StageTimes(NamedTuple):
-    """Each is a vector of scenarios."""
-
     forward: np.ndarray
     backward: np.ndarray
     update: np.ndarray
-    """From the end of the last backward pass to the end of the optimizer's step."""
+    """The time from the end of the last backward pass to the end of the optimizer's step."""
 
 
-class PlanClock:
-    """Times one plan, and notes what its communication rests on."""
+class PlanTimer:
+    """Times one plan, and collects the sources and the reasons of its collectives' times."""
 
     def __init__(
         self, layers: Layers, stages: Sequence[range], plan: Plan, device: DeviceSpec, network: Network
@@ -57,7 +59,7 @@ class PlanClock:
         return [[gradients[index] for index in bucket] for bucket in assigned]
 
     def step(self, bucket_mib: float | None) -> np.ndarray:
-        """The scenarios of the whole step."""
+        """The time of the whole step."""
         times = [self._stage(stage, bucket_mib) for stage in range(len(self._stages))]
         count, depth = self._plan.microbatches, self._plan.pipeline
         if count <= 3 * depth:
@@ -89,9 +91,7 @@ class PlanClock:
         layers, buckets, own = self._layers, self.buckets(stage, bucket_mib), self._stages[stage]
         if not buckets:
             return timeline.INSTANT
-        nodes = np.flatnonzero(
-            (layers.passes == BACKWARD) & (layers.layer >= own.start) & (layers.layer < own.stop)
-        )
+        nodes = np.flatnonzero((layers.passes == BACKWARD) & layers.nodes_of(own))
         clock = np.cumsum(self._durations[nodes], axis=0)
         schedule, copied, reduced = timeline.Schedule(), timeline.INSTANT, []
         for bucket in buckets:
@@ -104,8 +104,8 @@ class PlanClock:
         schedule.run(clock[-1] + copied, _COMPUTE)
         for copy, end in reduced:
             schedule.run(copy, _COMPUTE, [end])
-        buffer_bytes = layers.size_bytes(set().union(*layers.parameters[own.start : own.stop]), "buffer")
-        # DDP broadcasts the buffers, which takes about what gathering them would, and that was measured.
+        buffer_bytes = layers.size_bytes(layers.parameters_of(own), "buffer")
+        # DDP broadcasts the buffers. That is costed as an all-gather, for which there are measurements.
         broadcast = self._link("all_gather", buffer_bytes, self._replicas(stage)) if buffer_bytes else 0
         return schedule.end - clock[-1] + broadcast
 
@@ -116,11 +116,11 @@ class PlanClock:
         sizes = [layers.size_bytes(layers.parameters[layer], "parameter") for layer in order]
         schedule = timeline.Schedule()
         gathered = schedule.run(self._link("all_gather", sizes[0], replicas), _LINK)
-        for place, layer in enumerate(order):
-            started = schedule.run(self._copy(2 * sizes[place]), _COMPUTE, [gathered])
-            if place + 1 < len(order):
+        for index, layer in enumerate(order):
+            started = schedule.run(self._copy(2 * sizes[index]), _COMPUTE, [gathered])
+            if index + 1 < len(order):
                 gathered = schedule.run(
-                    self._link("all_gather", sizes[place + 1], replicas), _LINK, [started]
+                    self._link("all_gather", sizes[index + 1], replicas), _LINK, [started]
                 )
             schedule.run(self._by_layer[direction, layer], _COMPUTE)
             size_bytes = sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer)
@@ -132,12 +132,8 @@ class PlanClock:
     def _pipeline(self, times: Sequence[StageTimes], microbatches: int) -> np.ndarray:
         depth, width = len(times), self._plan.data * self._plan.tensor
         sends = [
-            self._link(
-                "send",
-                float(self._layers.boundary_bytes[own[-1]]),
-                ((s + 1) * width - 1, (s + 2) * width - 1),
-            )
-            for s, own in enumerate(self._stages[:-1])
+            self._link("send", float(self._layers.boundary_bytes[own[-1]]), (last, last + width))
+            for own, last in zip(self._stages[:-1], itertools.count(width - 1, width))
         ]
         schedule = timeline.Schedule()
         arrived: dict[tuple[int, int, int], np.ndarray] = {}
@@ -161,10 +157,7 @@ class PlanClock:
         """The first and the last stage each keep a copy of a tied weight, and add up its gradients."""
         if len(self._stages) == 1:
             return 0
-        first, last = (
-            set().union(*self._layers.parameters[s.start : s.stop])
-            for s in (self._stages[0], self._stages[-1])
-        )
+        first, last = map(self._layers.parameters_of, (self._stages[0], self._stages[-1]))
         return self._layers.size_bytes(first & last, "parameter")
 
     def _replicas(self, stage: int) -> range:

@@ -1,4 +1,4 @@
-"""From a single-device training step to the cost of a parallel plan, and to the best plans."""
+"""Costing a parallel plan from the training step of one device, and searching for the best plans."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,16 +15,16 @@ from lcm.errors import LcmError
 from lcm.graph import Graph
 from lcm.graph.collective import collective_kind
 from lcm.graph.passes.bucketing import CANDIDATE_MIB
+from lcm.planning.arguments import check_count, reasons_for_any_placement, split_options
 from lcm.planning.parallel.layers import Layers, layers_of
 from lcm.planning.parallel.memory import PlanMemory
 from lcm.planning.parallel.plan import Bucket, Plan, PlanCost, Stage
-from lcm.planning.parallel.schedule import PlanClock
+from lcm.planning.parallel.schedule import PlanTimer
 from lcm.planning.parallel.tensor_parallel import TensorParallel
-from lcm.planning.request import check_count, lasting_reasons, split_options
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
 
-# These three are rules of thumb, since no measurement of a GPU cluster stands behind lcm.
+# These three are rules of thumb, since lcm has no measurements of a GPU cluster.
 _COMMUNICATOR_BYTES = 400 * 2**20
 """What NCCL allocates for each process group, outside torch's allocator."""
 _SLOWDOWN = 1.05
@@ -108,16 +108,16 @@ class Planner:
             raise LcmError("A parallel plan starts from one device's step. Use simulate() on this graph.")
         self.graph, self.predictor, self._network = graph, predictor, network
         self._tensor_parallel = TensorParallel(graph)
-        self._pieces: dict[int, tuple[Layers, PlanMemory]] = {}
+        self._shards: dict[int, tuple[Layers, PlanMemory]] = {}
 
     def plans(
         self, devices: int, microbatches: int, bucket_mib: float | Literal["auto"] | None
     ) -> Iterator[Plan]:
-        """Every plan that shares out so many microbatches. Tensor groups stay within a machine."""
+        """Every plan that runs this many microbatches in all. Tensor groups stay within a machine."""
         for tensor in _divisors(devices, self._network.devices_per_machine):
             if self._tensor_parallel.largest_degree % tensor:
                 continue
-            for pipeline in _divisors(devices // tensor, len(self._piece(tensor)[0].names)):
+            for pipeline in _divisors(devices // tensor, len(self._shard(tensor)[0].names)):
                 data = devices // (tensor * pipeline)
                 if microbatches % data:
                     continue
@@ -127,26 +127,26 @@ class Planner:
                     yield replace(plan, fsdp=True)
 
     def cost(self, plan: Plan) -> PlanCost:
-        layers, memory = self._piece(plan.tensor)
+        layers, memory = self._shard(plan.tensor)
         if plan.pipeline > len(layers.names):
             raise LcmError(f"The program has {len(layers.names)} layers, too few for {plan.pipeline} stages.")
         device, split = self.predictor.device, layers.stages(plan.pipeline)
-        clock = PlanClock(layers, split, plan, device, self._network)
+        timer = PlanTimer(layers, split, plan, device, self._network)
         sizes = (None, *CANDIDATE_MIB) if plan.bucket_mib == "auto" else (plan.bucket_mib,)
-        steps = {mib: clock.step(mib) for mib in sizes}
+        steps = {mib: timer.step(mib) for mib in sizes}
         bucket_mib = min(steps, key=lambda mib: timeline.expected(steps[mib]))
 
         single = layers.cost
         assert single.time_ms is not None
-        time_ms = timeline.elapsed(steps[bucket_mib], joint_source({single.time_ms.source, *clock.sources}))
-        reasons = lasting_reasons(single)
+        time_ms = timeline.elapsed(steps[bucket_mib], joint_source({single.time_ms.source, *timer.sources}))
+        reasons = reasons_for_any_placement(single)
         if plan.tensor > 1:
             reasons.append(
                 f"Tensor parallelism splits {percent(self._tensor_parallel.split_share)} of the weights."
             )
         if plan.devices > 1:
             time_ms = replace(time_ms, high=time_ms.high * _SLOWDOWN)
-            reasons += [*clock.reasons, _UNCALIBRATED]
+            reasons += [*timer.reasons, _UNCALIBRATED]
         if too_wide := time_ms.relative_half_width > self.predictor.tolerance:
             reasons.insert(
                 0, f"The time's interval is wider than the tolerance of ±{percent(self.predictor.tolerance)}."
@@ -160,19 +160,17 @@ class Planner:
                 reserved = replace(reserved, high=reserved.high * _FRAGMENTATION)
             buckets = tuple(
                 Bucket(sum(gradient.size_bytes for gradient in bucket), tuple(g.name for g in bucket))
-                for bucket in clock.buckets(index, bucket_mib)
+                for bucket in timer.buckets(index, bucket_mib)
             )
-            devices, names = (
-                range(index * width, (index + 1) * width),
-                tuple(layers.names[own.start : own.stop]),
-            )
+            devices = range(index * width, (index + 1) * width)
+            names = tuple(layers.names[own.start : own.stop])
             stages.append(Stage(devices, names, peak, reserved, self._headroom(plan, reserved), buckets))
         return PlanCost(
             plan=replace(plan, bucket_mib=bucket_mib),
             device=device,
             time_ms=time_ms,
             exposed_communication_ms=timeline.exposed(
-                steps[bucket_mib], joint_source(clock.sources or {"analytic"})
+                steps[bucket_mib], joint_source(timer.sources or {"analytic"})
             ),
             stages=tuple(stages),
             batch_size=self.graph.batch_size and self.graph.batch_size * plan.data * plan.microbatches,
@@ -181,7 +179,7 @@ class Planner:
             bundle_hash=single.bundle_hash,
         )
 
-    def _piece(self, degree: int) -> tuple[Layers, PlanMemory]:
+    def _shard(self, degree: int) -> tuple[Layers, PlanMemory]:
         largest = self._tensor_parallel.largest_degree
         if largest % degree:
             why = f"the degree must divide {largest}, as its heads and features do"
@@ -189,16 +187,14 @@ class Planner:
                 f"The program cannot be split over {degree} devices by tensors: "
                 f"{why if largest > 1 else 'it has no pair of linear layers that can be'}."
             )
-        if degree not in self._pieces:
+        if degree not in self._shards:
             graph, predictor = self.graph, self.predictor
             if degree > 1:
-                graph, predictor = (
-                    self._tensor_parallel.piece(degree),
-                    predictor.with_options(fallback="never"),
-                )
+                graph = self._tensor_parallel.shard(degree)
+                predictor = predictor.with_options(fallback="never")
             layers = layers_of(graph, predictor.predict(graph))
-            self._pieces[degree] = layers, PlanMemory(layers)
-        return self._pieces[degree]
+            self._shards[degree] = layers, PlanMemory(layers)
+        return self._shards[degree]
 
     def _headroom(self, plan: Plan, reserved: Estimate) -> Estimate:
         device = self.predictor.device

@@ -1,4 +1,4 @@
-"""Split a training step as Megatron-LM does, and keep one device's piece of it.
+"""Split a training step as Megatron-LM does, and keep one device's shard of it.
 
 A *region* begins at linear layers that are split by their output features (columns), and ends at those that
 are split by their input features (rows), whose partial results are all-reduced. Everything in between
@@ -39,7 +39,7 @@ class _Region:
 
 
 class TensorParallel:
-    """How one graph splits."""
+    """Finds the regions of one graph, and makes its shard for any degree."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -48,7 +48,7 @@ class TensorParallel:
         inner = [region for region in regions if region.has_rows]
         self._heads = {count for region in inner for count in region.heads}
         self.largest_degree = math.gcd(*self._heads, *(n for region in inner for n in region.features)) or 1
-        """Every possible degree divides it."""
+        """Every degree that the graph can be split by divides this one."""
         self._vocabularies = {n for region in regions if not region.has_rows for n in region.features}
         self._parameters = {parameter for region in regions for parameter in region.parameters}
         self._parameters.update(
@@ -58,26 +58,22 @@ class TensorParallel:
         )
         # Columns on one input, such as the query, key and value, add their input gradients and reduce once.
         firsts = {(region, source): w for region in regions for w, source in reversed(region.columns.items())}
-        self._quiet = {weight for region in regions for weight in region.columns} - set(firsts.values())
+        self._unreduced = {weight for region in regions for weight in region.columns} - set(firsts.values())
 
     @property
     def split_share(self) -> float:
-        """Of the parameters' bytes."""
+        """The share of the parameters' bytes that is split over the devices."""
         storages = self._graph.storages
         whole = sum(storage.size_bytes for storage in storages if storage.kind == "parameter")
         return sum(storages[number].size_bytes for number in self._parameters) / max(whole, 1)
 
-    def piece(self, degree: int) -> Graph:
+    def shard(self, degree: int) -> Graph:
         """One device's step, to cost but not to run. Its all-reduces have a group of one, and so cost 0."""
         graph = self._graph
         split = self._parameters | {copy for copy, w in self._originals.items() if w in self._parameters}
         weights = frozenset(split)
-        sizes = {
-            spec.numel
-            for n in graph.nodes
-            for s, spec in _operands(n)
-            if s in weights and len(spec.shape) == 2
-        }
+        operands = (operand for node in graph.nodes for operand in _operands(node))
+        sizes = {spec.numel for storage, spec in operands if storage in weights and len(spec.shape) == 2}
         nodes: list[Node] = []
         first, last = [], []
         for node in graph.nodes:
@@ -159,13 +155,11 @@ class TensorParallel:
         return [_Region({weight: source}, parameters, {features})]
 
     def _works_on_slices(self, node: Node, region: _Region, region_of: dict[int, _Region]) -> bool:
-        """A norm over the split features does not, nor does adding the residual stream."""
+        """Whether `node` can run on a slice. A norm over split features cannot, nor can a residual add."""
         kind = kind_of(node.op)
         if kind in ("norm", "reduction"):
-            return node.op.inputs[0].shape[-1:] not in [(features,) for features in region.features]
-        if kind == "pointwise" and (result := node.op.outputs[0]).shape[-1:] in [
-            (n,) for n in region.features
-        ]:
+            return region.features.isdisjoint(node.op.inputs[0].shape[-1:])
+        if kind == "pointwise" and region.features.intersection((result := node.op.outputs[0]).shape[-1:]):
             return not any(
                 spec.shape == result.shape and 0 not in spec.strides and self._parameter(storage) is None
                 for storage, spec in zip(node.inputs, node.op.inputs, strict=True)
@@ -197,14 +191,13 @@ class TensorParallel:
             if not flags[left]:
                 return [*bias, None, 1, 1], False
             if (weight := node.inputs[right]) in weights:
-                return [*bias, 1, 0, None], self._originals.get(weight, weight) not in self._quiet
+                return [*bias, 1, 0, None], self._originals.get(weight, weight) not in self._unreduced
         if node.phase == "optimizer" and len(op.outputs) > 1:  # A foreach op has one result for each tensor.
             flags += flags[: len(op.outputs)]
         flags += [True] * len(op.outputs)
         specs = op.inputs + op.outputs
-        return [
-            self._dim(node, spec) if flag else None for flag, spec in zip(flags, specs, strict=False)
-        ], False
+        dims = [self._dim(node, spec) if flag else None for flag, spec in zip(flags, specs, strict=False)]
+        return dims, False
 
     def _dim(self, node: Node, spec: TensorSpec) -> int | None:
         """Outside matmuls and attention only the bytes matter, so a likely dimension will do."""
@@ -242,7 +235,7 @@ def _sliced(node: Node, dims: list[int | None], degree: int) -> Node:
 
 
 def _slice(spec: TensorSpec, dim: int, degree: int) -> TensorSpec:
-    """One piece, as a dense tensor whose dimensions lie in the same order."""
+    """One shard, as a dense tensor whose dimensions lie in the same order."""
     shape, strides, step = list(spec.shape), list(spec.strides), 1
     shape[dim] = -(-shape[dim] // degree)
     for index in sorted(range(len(shape)), key=lambda index: (spec.strides[index], -index)):

@@ -1,4 +1,4 @@
-"""Do candidates compute the same thing? Only running them can tell."""
+"""Checking that candidates compute the same outputs, by really running them."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -9,18 +9,19 @@ import torch
 
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph
-from lcm.planning.request import Program, check_amount, unpack
+from lcm.planning.arguments import ProgramLike, check_amount, unpack
 
-# Of the difference's norm over the output's. Rounding adds up over a model's depth, and fp32 may be TF32.
+# They bound the norm of the difference, relative to the output's norm. They are loose because rounding adds
+# up over a model's depth, and because fp32 may run as TF32.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 _EXACT_TOLERANCE = 1e-7
 
 
 class CannotCheck(LcmError):
-    """The request is at fault, not one candidate."""
+    """No output can be checked, so the whole call fails instead of skipping one candidate."""
 
 
-class Referee:
+class OutputChecker:
     """Holds the first candidate's outputs, and compares the others' with them."""
 
     def __init__(self, tolerance: bool | float) -> None:
@@ -29,7 +30,7 @@ class Referee:
         self._tolerance = None if tolerance is True else tolerance
         self._expected: list[torch.Tensor] | None = None
 
-    def check(self, program: Program, autocast: str | None) -> None:
+    def check(self, program: ProgramLike, autocast: str | None) -> None:
         outputs = _run(program, autocast)
         if self._expected is None:
             self._expected = outputs
@@ -47,7 +48,7 @@ class Referee:
                 )
 
 
-def _run(program: Program, autocast: str | None) -> list[torch.Tensor]:
+def _run(program: ProgramLike, autocast: str | None) -> list[torch.Tensor]:
     """The forward pass, on copies and from a fixed seed, so that the user's state stays as it was."""
     model, args, kwargs = unpack(program)
     if isinstance(model, Graph):
@@ -59,6 +60,7 @@ def _run(program: Program, autocast: str | None) -> list[torch.Tensor]:
     if torch.device("meta") in devices:
         raise CannotCheck('Tensors on "meta" hold no values, so outputs cannot be checked. Pass real ones.')
     gpus = [device for device in devices if device.type == "cuda"]
+    generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
     dtype = getattr(torch, autocast) if autocast else None
     try:
         model, args, kwargs = copy.deepcopy((model, args, kwargs), {id(weight): weight for weight in weights})
@@ -67,10 +69,7 @@ def _run(program: Program, autocast: str | None) -> list[torch.Tensor]:
             torch.no_grad(),
             torch.autocast("cuda" if gpus else "cpu", dtype, bool(dtype)),
         ):
-            for generator in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[gpu.index] for gpu in gpus),
-            ):
+            for generator in generators:
                 generator.manual_seed(0)
             result = model(*(args if isinstance(args, tuple | list) else (args,)), **(kwargs or {}))
     except Exception as error:
@@ -93,7 +92,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """Infinities and NaNs agree with their like."""
+    """The relative norm of the difference. Two NaNs, or two equal infinities, count as equal."""
     wide = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
     ours, theirs = ours.to(wide), theirs.to(wide)
     gap = torch.where((ours == theirs) | (ours.isnan() & theirs.isnan()), 0, ours - theirs).norm()

@@ -10,7 +10,7 @@ from lcm.graph import Graph, Op, TensorSpec
 from lcm.graph.graph import graph_of
 from lcm.graph.kinds import KERNEL
 from lcm.graph.op import ITEM_BYTES
-from lcm.planning.request import check_amount
+from lcm.planning.arguments import check_amount
 
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

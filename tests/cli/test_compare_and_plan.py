@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+from tests.planning.programs import training_step
+
 
 @pytest.fixture(scope="module")
-def saved(step, tmp_path_factory):
+def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("graphs") / "step.json"
-    step.save(path)
+    training_step().save(path)
     return path
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from lcm.cost import Cost
 from lcm.cost.units import size as readable
 from lcm.errors import LcmError, first_line
-from lcm.planning.request import Program, check_count, graph_for, split_options
+from lcm.planning.arguments import ProgramLike, check_count, graph_for, split_options
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Fit:
 
 
 def largest_fit(
-    make: Callable[[int], Program], *, multiple_of: int = 1, at_most: int = 2**24, **options: Any
+    make: Callable[[int], ProgramLike], *, multiple_of: int = 1, at_most: int = 2**24, **options: Any
 ) -> Fit:
     """The largest n for which the upper bound of the memory of `make(n)` fits. Nothing is measured.
 

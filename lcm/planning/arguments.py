@@ -1,4 +1,4 @@
-"""What every planning call starts from: a predictor, the step's options, and programs."""
+"""Reading and checking the arguments that the planning functions share."""
 
 import inspect
 import math
@@ -15,14 +15,14 @@ from lcm.predictor import Predictor
 from lcm.tracing import as_graph
 from lcm.tracing.retargeting import STEP_OPTIONS
 
-Program = Any
+ProgramLike = Any
 """A Graph, (model, args) or (model, args, kwargs)."""
 
 _PREDICTOR_OPTIONS = tuple(inspect.signature(Predictor).parameters)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[Predictor, dict[str, Any]]:
-    """The predictor and the step options in a call's keywords. Options override `predictor`'s own."""
+    """Sort a call's keywords into a predictor and the step's options. Keywords override `predictor`'s own."""
     for name in options:
         if name not in ("predictor", *STEP_OPTIONS, *_PREDICTOR_OPTIONS):
             raise unknown("option", name, ("predictor", *STEP_OPTIONS, *_PREDICTOR_OPTIONS))
@@ -38,8 +38,8 @@ def split_options(options: Mapping[str, Any]) -> tuple[Predictor, dict[str, Any]
     return (given.with_options(**settings) if settings else given), step
 
 
-def unpack(program: Program) -> tuple[Any, Any, Any]:
-    """As (model or graph, args, kwargs)."""
+def unpack(program: ProgramLike) -> tuple[Any, Any, Any]:
+    """The model or graph, its args and its kwargs."""
     if isinstance(program, Graph):
         return program, (), None
     if not isinstance(program, tuple | list) or len(program) not in (2, 3):
@@ -49,12 +49,12 @@ def unpack(program: Program) -> tuple[Any, Any, Any]:
     return program[0], program[1], program[2] if len(program) == 3 else None
 
 
-def graph_for(program: Program, device: DeviceSpec, step: Mapping[str, Any]) -> Graph:
+def graph_for(program: ProgramLike, device: DeviceSpec, step: Mapping[str, Any]) -> Graph:
     return as_graph(*unpack(program), device, **step)
 
 
-def lasting_reasons(cost: Cost) -> list[str]:
-    """Without those about its fit and its interval's width, which change when its work is spread out."""
+def reasons_for_any_placement(cost: Cost) -> list[str]:
+    """Its reasons, less those on fit and interval width, which no longer hold on several devices."""
     return [reason for reason in cost.reasons if not re.search(r"\bfits?\b|^The interval is", reason)]
 
 

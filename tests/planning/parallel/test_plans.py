@@ -77,15 +77,15 @@ def test_fsdp_trades_communication_for_memory(cost, step):
 
 
 def test_tensor_parallelism_finds_megatrons_split(step):
-    whole, piece = step, TensorParallel(step).piece(4)
+    whole, shard = step, TensorParallel(step).shard(4)
     flops = [
         sum(work_of(n.op).flops for n in g.nodes if "mm" in n.name or "attention" in n.name)
-        for g in (whole, piece)
+        for g in (whole, shard)
     ]
     assert flops[0] == pytest.approx(4 * flops[1])
     for kind in ("parameter", "gradient", "optimizer_state"):
-        assert total(whole, kind) == pytest.approx(4 * total(piece, kind), rel=0.01)
-    reduces = [node for node in piece.nodes if node.name == "collective.all_reduce"]
+        assert total(whole, kind) == pytest.approx(4 * total(shard, kind), rel=0.01)
+    reduces = [node for node in shard.nodes if node.name == "collective.all_reduce"]
     assert [node.phase for node in reduces] == ["forward"] * 9 + ["backward"] * 9, (
         "two a block, and one at an end"
     )
@@ -106,7 +106,7 @@ def test_real_decoders_split_too(model_type):
     ids = torch.zeros(2, 16, dtype=torch.int64)
     split = TensorParallel(lcm.capture(model, (ids,), {"labels": ids}, device="h100", train=True))
     assert split.largest_degree == (8 if model_type == "gpt2" else 4) and split.split_share > 0.99
-    assert sum(node.name == "collective.all_reduce" for node in split.piece(2).nodes) == 10
+    assert sum(node.name == "collective.all_reduce" for node in split.shard(2).nodes) == 10
 
 
 def test_a_pipeline_has_its_bubble_and_its_first_stage_holds_most_activations(decoder, h100):
