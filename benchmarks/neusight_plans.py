@@ -11,10 +11,9 @@ from functools import cache
 from pathlib import Path
 
 import lcm
-from lcm.datasets.public.neusight_models import read_runs
-from lcm.datasets.public.neusight_ops import STEP
-from lcm.datasets.public.recipe import Benchmark
-from lcm.datasets.public.tracer import build, trace
+from lcm.datasets.public.benchmark import Benchmark
+from lcm.datasets.public.models import build, trace
+from lcm.datasets.public.neusight import STEP, read_runs
 from lcm.planning import Plan, predict_plan
 
 PLANS = {"dp4": Plan(data=4), "tp4": Plan(tensor=4), "pp4_1": Plan(pipeline=4)}

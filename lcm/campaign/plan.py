@@ -111,7 +111,7 @@ class Curriculum:
         # A family that is too large to train here is run in inference.
         for attempt, mode in enumerate([train, train, train, False]):
             draw = Draw(f"{self.seed}/model/{number}/{attempt}", self.device)
-            if fitted := self._fit(family.variant(draw, train=mode)):
+            if fitted := self._fit(family.draw_model(draw, train=mode)):
                 variant, graph = fitted
                 ops = _distinct_ops(graph)
                 in_full = (place + visit) % _IN_FULL_EVERY == 0 and len(ops) <= _MOST_OPS_IN_FULL

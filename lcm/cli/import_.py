@@ -14,7 +14,7 @@ from lcm.errors import LcmError, unknown
 
 if TYPE_CHECKING:
     from lcm.datasets.manifest import Manifest
-    from lcm.datasets.public.sources import Imported
+    from lcm.datasets.public.sources import ImportedTable
 
 _JOBS = min(os.cpu_count() or 1, 4)  # Each takes about 1 GB.
 
@@ -83,7 +83,7 @@ def command(
         matches = not table or any(fnmatchcase(title, pattern) for pattern in table)
         return matches and (not used or manifest.uses(name, title))
 
-    results: list[tuple[str, Imported]] = []
+    results: list[tuple[str, ImportedTable]] = []
     with progress() as report:
         for name, root in _checkouts(source, paths, download, manifest).items():
             if download:
@@ -112,7 +112,7 @@ def _checkouts(source: str, paths: list[Path], download: bool, manifest: "Manife
     return found
 
 
-def _summarise(results: list[tuple[str, "Imported"]], manifest: "Manifest", folder: Path) -> None:
+def _summarise(results: list[tuple[str, "ImportedTable"]], manifest: "Manifest", folder: Path) -> None:
     from lcm.cost.text import printable, table
     from lcm.datasets.cache import dropped_path
 
@@ -135,7 +135,7 @@ def _summarise(results: list[tuple[str, "Imported"]], manifest: "Manifest", fold
 
 
 def _import_traces(paths: list[Path], store: str | None, device: str | None, family: str | None) -> None:
-    from lcm.datasets.own import import_trace
+    from lcm.datasets.own_traces import import_trace
 
     if not paths:
         raise LcmError("Name the traces, as in `lcm import trace run.pt.trace.json.gz`.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 from urllib.request import urlopen
 
-from lcm.datasets.manifest import Source
+from lcm.datasets.manifest import PublicSource
 from lcm.errors import LcmError, first_line
 from lcm.files import write_atomically
 
@@ -21,7 +21,7 @@ _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:(?P<digest>[
 
 
 def download(
-    source: Source,
+    source: PublicSource,
     folder: Path,
     mirror: str | None = None,
     report: Callable[[int, int], None] = lambda done, total: None,

@@ -12,15 +12,15 @@ from lcm.store.record import Kernel, Method
 
 @dataclass(frozen=True)
 class Label:
-    """An op alone is a graph of one node. What was not measured is None."""
+    """The graph of a single op has one node. A field that was not measured is None."""
 
     source: str
     """The data set, such as "timm"."""
     table: str
-    """The part of it whose rows were measured alike, such as one file."""
+    """The part of the source whose rows were all measured in the same way, such as one file."""
     name: str
     family: str
-    """What a split keeps together. For a model it is the same in every source: "resnet", "bert"."""
+    """A split keeps a family on one side. A model has the same one in every source, such as "resnet"."""
     device: DeviceSpec
     method: Method
     torch_version: str | None
@@ -44,7 +44,7 @@ class Label:
     software: str = ""
     """What else the source says of its versions, such as "cu128" or "vllm 0.24.0"."""
     kernels: tuple[Kernel, ...] = ()
-    """Like `host`, they come from a store. The folder of imported labels keeps neither."""
+    """Only labels from a store have these and a `host`. The folder of imported labels keeps neither."""
     host: Host | None = None
     """The machine that issued the ops, if it was probed and they came from the program's own Python."""
 

@@ -14,11 +14,11 @@ VERSION = 1
 SHIPPED = Path(__file__).with_name("manifest.toml")
 """It lies in the package so that a wheel has it. data/manifest.toml is a link to it."""
 
-Use = Literal["train", "test"]
+TableUse = Literal["train", "test"]
 
 
 @dataclass(frozen=True)
-class Source:
+class PublicSource:
     repository: str
     commit: str
     licence: str
@@ -29,14 +29,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Manifest:
-    sources: Mapping[str, Source]
+    sources: Mapping[str, PublicSource]
     folds: int
     seed: int
     left_out_gpus: tuple[str, ...] = ()
     tuned_on: tuple[str, ...] = ()
     test_families: tuple[str, ...] = ()
 
-    def use(self, source: str, table: str) -> Use | None:
+    def use(self, source: str, table: str) -> TableUse | None:
         """What a table is for, or None if it is not used. A source that is not listed is the user's own."""
         if (entry := self.sources.get(source)) is None:
             return "train"
@@ -67,14 +67,14 @@ def load_manifest(path: PathLike | None = None) -> Manifest:
 
 def _source(
     repository: str, commit: str, licence: str, files: Any, train: Any = (), test: Any = ()
-) -> Source:
+) -> PublicSource:
     if any(isinstance(patterns, str) for patterns in (files, train, test)):
         raise TypeError("files, train and test must be lists")
     paths = tuple(path for pattern in files for path in _expand(pattern))
     for path in map(PurePosixPath, paths):
         if path.is_absolute() or ".." in path.parts:
             raise ValueError(f"the file {path} lies outside its repository")
-    return Source(repository, commit, licence, paths, tuple(train), tuple(test))
+    return PublicSource(repository, commit, licence, paths, tuple(train), tuple(test))
 
 
 def _expand(pattern: str) -> Iterator[str]:

@@ -1,15 +1,10 @@
-"""Labels from measurements that lcm took or read itself: stores, their exports, and profiler traces."""
+"""Labels from lcm's own measurements, which are in stores and their exports."""
 
-import socket
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from lcm.cost.text import printable
-from lcm.cost.units import duration, percent, size
 from lcm.datasets.label import Label
-from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.devices.hosts import Host
 from lcm.errors import LcmError, first_line
 from lcm.files import PathLike
@@ -18,11 +13,7 @@ from lcm.graph.graph import graph_of
 from lcm.graph.kinds import kind_of
 from lcm.store.parquet import read_records
 from lcm.store.record import CONTENDED, THROTTLED, Measurement, Record, device_key
-from lcm.store.sqlite import Store
 from lcm.workloads.families import family_of
-
-if TYPE_CHECKING:
-    from lcm.traces.trace import Trace
 
 T = TypeVar("T")
 
@@ -30,96 +21,17 @@ SOURCE = "own"
 
 
 def labels_from_store(path: PathLike) -> Iterator[Label]:
-    """The measurements in a store, an export or a folder of exports, but for the disturbed ones."""
+    """The measurements in a store, an export or a folder of exports, except those that were disturbed."""
     for record in read_records(path):
         measurement = record.measurement
         if measurement and record.reusable and not {CONTENDED, THROTTLED} & set(measurement.flags):
             try:
-                yield _label(record, measurement, SOURCE)
+                yield label_of(record, measurement, SOURCE)
             except (LookupError, TypeError, ValueError) as error:
                 raise LcmError(f"A record in {path} is damaged: {first_line(error)}.") from error
 
 
-def labels_from_trace(path: PathLike, *, source: str = "trace", family: str | None = None) -> list[Label]:
-    """A label for each distinct step. There are none if the trace has no shapes or its GPU is unknown."""
-    from lcm.traces.trace import open_trace
-
-    trace = open_trace(path)
-    records = _records(trace, trace.device, family) if trace.device else []
-    return [_label(record, measurement, source) for record, measurement in records]
-
-
-def import_trace(
-    path: PathLike, store_path: PathLike, device: "DeviceLike | None" = None, family: str | None = None
-) -> list[str]:
-    """Put what can be learned from a trace into a store. Returns the lines of a report."""
-    from lcm.traces.reader import cost_of
-    from lcm.traces.trace import open_trace
-
-    store = Store(store_path)
-    trace = open_trace(path, device=device)
-    cost = cost_of(trace)
-    assert cost.trace is not None
-    spec = trace.device or _this_cpu(trace)
-    records = [record for record, _ in _records(trace, spec, family)] if spec else []
-    store.put(*records)
-
-    facts = [f"steps: {len(cost.trace.steps)}", f"ops: {len(cost.ops):,}"]
-    if cost.trace.kernel_count:
-        facts.append(f"kernels: {cost.trace.kernel_count:,} in {cost.trace.kernel_time_ms:,.3f} ms")
-    elif cost.device_time_ms is not None:
-        facts.append(f"time in ops: {duration(cost.device_time_ms.value)}")
-    if cost.peak_memory_bytes is not None:
-        facts.append(f"peak: {size(cost.peak_memory_bytes.value)}")
-    lines = [
-        f"{Path(path).name}, on {spec or trace.gpu_name or 'an unknown device'}",
-        "  " + ", ".join(facts),
-    ]
-    for record in records:
-        assert record.measurement is not None
-        count = sum(map(bool, record.measurement.op_times_ms))
-        lines.append(
-            f"  Stored a step with {count:,} op times in {store.path}. {record.measurement.notes[0]}"
-        )
-    if not records:
-        lines.append("  Nothing was stored.")
-    if records and not trace.device:
-        lines.append("  It was taken for this machine's CPU. If it is not, pass --device with a spec file.")
-    if not spec and not trace.on_gpu and trace.whole.calls:
-        lines.append("  It may not be of this machine's CPU. If it is, pass --device cpu.")
-    return [printable(line) for line in lines + [f"  {reason}" for reason in cost.reasons]]
-
-
-def _this_cpu(trace: "Trace") -> DeviceSpec | None:
-    """This machine's CPU, unless something in the trace speaks against it."""
-    elsewhere = trace.recording.host_name not in (None, socket.gethostname())
-    return None if trace.on_gpu or trace.recording.gpu_names or elsewhere else resolve_device("cpu")
-
-
-def _records(trace: "Trace", device: DeviceSpec, family: str | None) -> list[tuple[Record, Measurement]]:
-    from lcm.traces.rebuild import rebuild
-
-    version = trace.recording.torch_version
-    records = []
-    for timed in rebuild(trace, device):
-        measurement = Measurement(
-            samples_ms=(sum(timed.op_times_ms),),
-            op_times_ms=timed.op_times_ms,
-            op_host_times_ms=timed.op_host_times_ms,
-            op_workspace_bytes=timed.op_workspace_bytes or (),
-            kernels=timed.kernels,
-            notes=(f"They hold {percent(timed.share)} of its time on the device.",),
-        )
-        versions = {"torch": version} if version else {}
-        graph = timed.graph
-        record = Record.of(
-            graph, device, versions, graph.step, "kernels", measurement, family=family or graph.name
-        )
-        records.append((record, measurement))
-    return records
-
-
-def _label(record: Record, measurement: Measurement, source: str) -> Label:
+def label_of(record: Record, measurement: Measurement, source: str) -> Label:
     program, device, version = record.program(), record.device, record.versions.get("torch")
     workspaces = _by_node(measurement.op_workspace_bytes)
     if isinstance(program, Op):
@@ -129,7 +41,7 @@ def _label(record: Record, measurement: Measurement, source: str) -> Label:
     else:
         graph, family = replace(program, step=record.step), record.family or record.name
     python_ns = measurement.host_python_ns if measurement.live else None
-    # A replay has the kernels of its program, unless that was compiled, but never its host times.
+    # Replaying a graph launches the program's kernels, unless it was compiled, but with other host times.
     replayed = measurement.replayed_ops
     return Label(
         source=source,

@@ -1,4 +1,4 @@
-"""Seeded folds that keep whatever is alike on one side, so that a test says how new work will fare."""
+"""Seeded folds that keep similar labels on one side, so that a test measures the error on new programs."""
 
 import warnings
 from collections.abc import Sequence

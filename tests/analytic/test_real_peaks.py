@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import memory
-from lcm.datasets.public import pepr, tracer
+from lcm.datasets.public import models, pepr
 
 
 def test_the_rise_to_the_peak_in_the_h100_traces(public_data):
@@ -21,6 +21,6 @@ def test_a_small_llama_with_lora_and_checkpointing_on_this_cpu():
 def test_a_published_training_peak(public_data, name):
     """VGG's is set by cuDNN's copy of a 400 MB weight, and the ResNet's by saved activations."""
     rows = pepr.read_table("derma", pepr.find_tables(public_data / "pepr")["derma"])
-    label, recipe, batch, _ = next(row for row in rows if row.label.name == name)
-    graph = tracer.trace(tracer.build(recipe), recipe, batch)
+    label, benchmark, batch, _ = next(row for row in rows if row.label.name == name)
+    graph = models.trace(models.build(benchmark), benchmark, batch)
     assert memory.replayed(graph, label.device).peak_bytes == pytest.approx(label.peak_memory_bytes, rel=0.02)

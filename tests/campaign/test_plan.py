@@ -95,7 +95,7 @@ def test_zoo_families_have_the_names_that_the_public_data_uses():
 def test_each_model_that_the_zoo_defines_itself_trains_on_a_gpu(family):
     if family.architecture:
         pytest.importorskip("transformers")
-    variant = family.variant(Draw(family.name, H100), train=True)
+    variant = family.draw_model(Draw(family.name, H100), train=True)
     graph = replace(variant, model=family.models[0], optimizer=None).trace(H100)
     assert {"forward", "backward"} <= {node.phase for node in graph.nodes}
     assert not graph.guessed

@@ -11,10 +11,10 @@ import pytest
 from lcm.datasets import download as downloading
 from lcm.datasets.cache import load_labels
 from lcm.datasets.download import download
-from lcm.datasets.manifest import Source, load_manifest
+from lcm.datasets.manifest import PublicSource, load_manifest
 from lcm.errors import LcmError
 
-SOURCE = Source("owner/name", "c0ffee", "MIT", ("LICENSE", "results/Tesla T4.csv"), (), ())
+SOURCE = PublicSource("owner/name", "c0ffee", "MIT", ("LICENSE", "results/Tesla T4.csv"), (), ())
 
 
 class Files(BaseHTTPRequestHandler):

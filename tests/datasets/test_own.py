@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import lcm
-from lcm.datasets.own import import_trace, labels_from_store, labels_from_trace
+from lcm.datasets.own import labels_from_store
+from lcm.datasets.own_traces import import_trace, labels_from_trace
 from lcm.devices import Host, resolve_device
 from lcm.graph import Graph, Step
 from lcm.graph.kinds import is_free

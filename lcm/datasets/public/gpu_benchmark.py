@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending
+from lcm.datasets.public.benchmark import UNTRACED, Benchmark, PendingLabel
 from lcm.datasets.public.rows import catalogue_gpu, read_csv
 from lcm.devices.catalogue import normalise
 from lcm.graph import Step, TensorSpec
@@ -18,7 +18,7 @@ _FILE = re.compile(
     r"(?P<gpu>.+?)(_1_gpus)?_+(?P<dtype>float|half|double)_model_(?P<mode>inference|train)_benchmark"
 )
 _DTYPES = {"float": "float32", "half": "float16", "double": "float64"}
-# The runs give their CUDA version alone. With each stands the first torch that was built for it.
+# The runs record only their CUDA version. Each is paired with the first torch that was built for it.
 _SOFTWARE = {"a100-40gb": ("1.8", "cu111"), "rtx3090": ("1.8", "cu111"), "rtx4060ti-16gb": ("2.1", "cu121")}
 
 
@@ -27,7 +27,7 @@ def find_tables(root: Path) -> dict[str, Path]:
     return {f"{normalise(run['gpu'])}-{run['dtype']}-{run['mode']}": path for run, path in runs if run}
 
 
-def read_table(name: str, path: Path) -> Iterator[Pending]:
+def read_table(name: str, path: Path) -> Iterator[PendingLabel]:
     """A column is a model and a row is a trial. The label is the median, since some trials are far off."""
     gpu, precision, mode = name.split("-")
     device, dtype, train = catalogue_gpu(gpu), _DTYPES[precision], mode == "train"
@@ -54,6 +54,6 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             input_copy_bytes=TensorSpec.contiguous((_BATCH, 3, _SIZE, _SIZE), dtype).span_bytes,
         )
         # None of its models has attention, so one graph serves every GPU.
-        yield Pending(
+        yield PendingLabel(
             label, Benchmark("torchvision", model, _SIZE, "rtx4090", train=train, dtype=dtype), _BATCH
         )

@@ -1,28 +1,31 @@
-"""The graphs of recipes: traced once, kept on disk, and shared between tables."""
+"""The benchmarks' graphs, which are traced once, kept on disk, and shared between tables."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lcm.datasets.public.recipe import Benchmark
-from lcm.errors import LcmError
+from torch.nn import Module
+
+from lcm.datasets.public import models
+from lcm.datasets.public.benchmark import Benchmark
+from lcm.datasets.public.rebatch import PRIME_BATCH, can_rebatch, rebatch
+from lcm.errors import LcmError, first_line, require
 from lcm.files import read_json, write_atomically
+from lcm.graph import Graph
 from lcm.graph.op import to_json
 from lcm.workloads.pool import Pool, ProcessLost
 
-RECIPES_A_PROCESS = 40
-"""Fewer are traced sooner than another process imports torch."""
-
-Report = Callable[[int, int], None]
-"""It is told how many are done, and of how many."""
+BENCHMARKS_PER_PROCESS = 40
+"""Another process is started only for this many, since importing torch takes as long as tracing them."""
 
 
-class Outcome(NamedTuple):
-    """What came of building and tracing a recipe."""
+class TraceOutcome(NamedTuple):
+    """A benchmark's count of parameters, or why it could not be traced."""
 
     parameters: int | None = None
     failure: str | None = None
@@ -31,7 +34,7 @@ class Outcome(NamedTuple):
         write_atomically(folder / "outcome.json", to_json(self._asdict()))
 
     @classmethod
-    def load(cls, folder: Path) -> "Outcome | None":
+    def load(cls, folder: Path) -> "TraceOutcome | None":
         try:
             return cls(**read_json(folder / "outcome.json", "outcome", 2**20))
         except (LcmError, TypeError):
@@ -43,38 +46,36 @@ def graph_path(folder: Path, batch: int) -> Path:
 
 
 def trace_missing(
-    root: Path, wanted: Mapping[Benchmark, Collection[int]], jobs: int, report: Report
-) -> dict[Benchmark, Outcome]:
-    """Make sure of a graph under `root` for each recipe at each of its batch sizes, or of why there is none.
+    root: Path, wanted: Mapping[Benchmark, Collection[int]], jobs: int, report: Callable[[int, int], None]
+) -> dict[Benchmark, TraceOutcome]:
+    """Trace each benchmark at those of its batch sizes for which `root` has no graph yet.
 
     Each graph is written as soon as it is traced, so an interrupted run resumes. Failures are tried again.
+    `report` is told how many benchmarks are done, and how many there are.
     """
-    missing = [
-        (recipe, sorted(batches)) for recipe, batches in wanted.items() if not _done(root, recipe, batches)
-    ]
-    jobs = min(jobs, len(missing) // RECIPES_A_PROCESS + 1)
+    missing = [(each, sorted(batches)) for each, batches in wanted.items() if not _done(root, each, batches)]
+    jobs = min(jobs, len(missing) // BENCHMARKS_PER_PROCESS + 1)
     traced = _trace_in_pool(root, missing, jobs) if jobs > 1 else starmap(partial(_trace, root), missing)
     for done, _ in enumerate(traced, start=1):
         report(done, len(missing))
-    return {recipe: Outcome.load(recipe.folder(root)) or Outcome(failure="lost") for recipe in wanted}
+    return {each: TraceOutcome.load(each.folder(root)) or TraceOutcome(failure="lost") for each in wanted}
 
 
-def _done(root: Path, recipe: Benchmark, batches: Collection[int]) -> bool:
-    folder = recipe.folder(root)
-    outcome = Outcome.load(folder)
-    return bool(outcome and not outcome.failure) and all(
-        graph_path(folder, size).exists() for size in batches
-    )
+def _done(root: Path, benchmark: Benchmark, batches: Collection[int]) -> bool:
+    folder = benchmark.folder(root)
+    outcome = TraceOutcome.load(folder)
+    paths = (graph_path(folder, size) for size in batches)
+    return outcome is not None and not outcome.failure and all(path.exists() for path in paths)
 
 
 def _trace_in_pool(root: Path, missing: list[tuple[Benchmark, list[int]]], jobs: int) -> Iterator[None]:
     with Pool(_trace_job, jobs) as pool:
-        futures = [pool.submit(str(root.absolute()), asdict(recipe), batches) for recipe, batches in missing]
-        for (recipe, _), future in zip(missing, futures, strict=True):
+        futures = [pool.submit(str(root.absolute()), asdict(each), batches) for each, batches in missing]
+        for (benchmark, _), future in zip(missing, futures, strict=True):
             try:
                 future.result()
             except ProcessLost as loss:
-                Outcome(failure=str(loss)).save(recipe.folder(root))
+                TraceOutcome(failure=str(loss)).save(benchmark.folder(root))
             yield
 
 
@@ -84,7 +85,37 @@ def _trace_job(root: str, fields: dict[str, Any], batches: list[int]) -> None:
     _trace(Path(root), Benchmark(**fields), batches)
 
 
-def _trace(root: Path, recipe: Benchmark, batches: list[int]) -> None:
-    from lcm.datasets.public.tracer import trace_recipe
+def _trace(root: Path, benchmark: Benchmark, batches: Sequence[int]) -> None:
+    """Write the graphs that `root` lacks, and the outcome. Failing to trace a model is an outcome too."""
+    require(benchmark.library, "models")
+    folder = benchmark.folder(root)
+    model = cache(partial(models.build, benchmark))
+    known = TraceOutcome.load(folder) or TraceOutcome()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parameters = known.parameters or sum(weight.numel() for weight in model().parameters())
+            graphs = dict(_missing_graphs(folder, model, benchmark, batches))
+    except Exception as error:
+        TraceOutcome(failure=f"it cannot be traced: {first_line(error)}").save(folder)
+        return
+    for batch, graph in graphs.items():
+        graph.save(graph_path(folder, batch))
+    TraceOutcome(parameters).save(folder)
 
-    trace_recipe(root, recipe, batches)
+
+def _missing_graphs(
+    folder: Path, model: Callable[[], Module], benchmark: Benchmark, batches: Sequence[int]
+) -> Iterator[tuple[int, Graph]]:
+    template, path = None, graph_path(folder, PRIME_BATCH)
+    if benchmark.any_batch and path.exists():
+        template = Graph.load(path)
+    elif benchmark.any_batch:
+        template = models.trace(model(), benchmark, PRIME_BATCH)
+        yield PRIME_BATCH, template
+    for batch in batches:
+        if graph_path(folder, batch).exists():
+            continue
+        if template is not None and can_rebatch(template, batch):
+            yield batch, rebatch(template, batch)
+        else:
+            yield batch, models.trace(model(), benchmark, batch)

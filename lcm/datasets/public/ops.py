@@ -1,7 +1,7 @@
 """The ops of the public op tables, as the tracer would record them.
 
-They are written out because tracing 90,000 calls would take a minute where this takes a second. A test holds
-each against the tracer.
+They are written out because tracing 90,000 calls would take a minute where this takes a second. A test
+compares each with the tracer's.
 """
 
 from typing import Any

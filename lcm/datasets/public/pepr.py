@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending, stand_in
+from lcm.datasets.public.benchmark import UNTRACED, Benchmark, PendingLabel, tracing_device
 from lcm.datasets.public.rows import catalogue_gpu, read_csv
 from lcm.graph import Step
 from lcm.workloads.families import timm_family
@@ -18,7 +18,7 @@ def find_tables(root: Path) -> dict[str, Path]:
     return {"derma": path} if path else {}
 
 
-def read_table(name: str, path: Path) -> Iterator[Pending]:
+def read_table(name: str, path: Path) -> Iterator[PendingLabel]:
     """The rows of one image set. The other sets repeat its models."""
     # The table gives only the card's memory, 24 GB. The replay is the same on every card of that age.
     device = catalogue_gpu("rtx3090")
@@ -40,14 +40,14 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             reserved_memory_bytes=round(row.number("memr") * 1e9),
         )
         # Its model names are those of timm 0.6, which had no fused attention.
-        recipe = Benchmark(
+        benchmark = Benchmark(
             "timm",
             model,
             _SIZE,
-            stand_in(device),
+            tracing_device(device),
             train=True,
             optimizer="adam",
             classes=_CLASSES,
             fused_attention=False,
         )
-        yield Pending(label, recipe, _BATCH)
+        yield PendingLabel(label, benchmark, _BATCH)

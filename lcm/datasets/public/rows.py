@@ -20,12 +20,12 @@ MAX_BYTES = 512 * 2**20
 
 
 class UnsupportedTable(LcmError):
-    """A sound table of something that lcm does not model. The rest of its source is still imported."""
+    """A valid table of something that lcm does not model. The rest of its source is still imported."""
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    """Its cells go by their column's name in lower case."""
+class TableRow:
+    """A cell is looked up by the name of its column, in lower case."""
 
     path: Path
     line: int
@@ -57,7 +57,7 @@ class Row:
         return int(value)
 
 
-def read_csv(path: Path, *required: str) -> Iterator[Row]:
+def read_csv(path: Path, *required: str) -> Iterator[TableRow]:
     """The rows of a plain or gzipped CSV file that are not blank."""
     try:
         text = read_bytes(path, "table", MAX_BYTES).decode("utf-8-sig")
@@ -72,12 +72,12 @@ def read_csv(path: Path, *required: str) -> Iterator[Row]:
                     f"{path}, line {reader.line_num}: it has {len(cells)} cells for {len(header)} columns. "
                     "Mend the line, or get the file again."
                 )
-            yield Row(path, reader.line_num, dict(zip(header, cells, strict=False)))
+            yield TableRow(path, reader.line_num, dict(zip(header, cells, strict=False)))
     except (UnicodeDecodeError, csv.Error) as error:
         raise LcmError(f"The table {path} is not CSV in UTF-8: {first_line(error)}.") from error
 
 
-def read_parquet(path: Path, *required: str, optional: Sequence[str] = ()) -> Iterator[Row]:
+def read_parquet(path: Path, *required: str, optional: Sequence[str] = ()) -> Iterator[TableRow]:
     try:
         table = pq.ParquetFile(pa.BufferReader(read_bytes(path, "table", MAX_BYTES))).read()
     except (OSError, pa.ArrowException) as error:
@@ -87,7 +87,7 @@ def read_parquet(path: Path, *required: str, optional: Sequence[str] = ()) -> It
     _check_columns(path, table.column_names, required)
     columns = [*required, *(name for name in optional if name in table.column_names)]
     for line, cells in enumerate(table.select(columns).to_pylist(), start=1):
-        yield Row(path, line, cells)
+        yield TableRow(path, line, cells)
 
 
 def catalogue_gpu(name: str) -> DeviceSpec:

@@ -1,4 +1,4 @@
-"""From a checkout of a public source to tables of labels."""
+"""The list of public sources, and the import of their tables as labels."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +10,10 @@ from typing import Protocol
 from lcm.datasets import cache
 from lcm.datasets.label import Label
 from lcm.datasets.public import aiconfigurator, gpu_benchmark, neusight, pepr, timm
-from lcm.datasets.public.graphs import Outcome, graph_path, trace_missing
-from lcm.datasets.public.recipe import Benchmark, Pending
+from lcm.datasets.public.benchmark import Benchmark, PendingLabel
+from lcm.datasets.public.graphs import TraceOutcome, graph_path, trace_missing
 from lcm.datasets.public.rows import UnsupportedTable
-from lcm.datasets.public.traces import Traces
+from lcm.datasets.public.traces import TraceImporter
 from lcm.errors import LcmError, unknown
 from lcm.files import write_atomically
 
@@ -24,7 +24,7 @@ _PARAMETER_TOLERANCE_M = 0.0051
 class Importer(Protocol):
     def find_tables(self, root: Path) -> dict[str, Path]: ...
 
-    def read_table(self, name: str, path: Path) -> Iterable[Label | Pending]: ...
+    def read_table(self, name: str, path: Path) -> Iterable[Label | PendingLabel]: ...
 
 
 IMPORTERS: dict[str, Importer] = {
@@ -33,12 +33,12 @@ IMPORTERS: dict[str, Importer] = {
     "aiconfigurator": aiconfigurator,
     "gpu-benchmark": gpu_benchmark,
     "pepr": pepr,
-    **{name: Traces(name) for name in ("tracelens", "hta", "kineto")},
+    **{name: TraceImporter(name) for name in ("tracelens", "hta", "kineto")},
 }
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedTable:
     """What became of one table."""
 
     table: str
@@ -46,7 +46,7 @@ class Imported:
     dropped: tuple[tuple[str, str], ...] = ()
     """The name of each row that was left out, and why."""
     skipped: str | None = None
-    """Why the whole table was."""
+    """Why the whole table was left out, if it was."""
 
 
 def find_tables(source: str, root: Path) -> dict[str, Path]:
@@ -68,17 +68,17 @@ def import_tables(
     *,
     jobs: int = 1,
     report: Callable[[str, int, int], None] = lambda stage, done, total: None,
-) -> Iterator[Imported]:
+) -> Iterator[ImportedTable]:
     """Write each table's labels into `folder`, tracing with `jobs` processes the graphs that it lacks."""
-    waiting: dict[str, list[Pending]] = {}
+    waiting: dict[str, list[PendingLabel]] = {}
     for done, (name, path) in enumerate(tables.items(), start=1):
         try:
             rows = list(IMPORTERS[source].read_table(name, path))
         except UnsupportedTable as reason:
-            yield Imported(name, skipped=str(reason))
+            yield ImportedTable(name, skipped=str(reason))
         else:
-            if pending := [row for row in rows if isinstance(row, Pending)]:
-                waiting[name] = _without_copies(pending)
+            if pending := [row for row in rows if isinstance(row, PendingLabel)]:
+                waiting[name] = _without_duplicates(pending)
             else:
                 yield _save(folder, source, name, [row for row in rows if isinstance(row, Label)])
         report(f"{source}: reading", done, len(tables))
@@ -86,24 +86,26 @@ def import_tables(
     batches: defaultdict[Benchmark, set[int]] = defaultdict(set)
     for pending in waiting.values():
         for row in pending:
-            batches[row.recipe].add(row.batch)
+            batches[row.benchmark].add(row.batch)
     outcomes = trace_missing(folder, batches, jobs, partial(report, f"{source}: tracing"))
     for name, pending in waiting.items():
         labels, dropped = [], []
         for row in pending:
-            if fault := _fault(row, outcomes[row.recipe]):
+            if fault := _why_dropped(row, outcomes[row.benchmark]):
                 dropped.append((row.label.name, fault))
             else:
-                labels.append(replace(row.label, program=graph_path(row.recipe.folder(folder), row.batch)))
+                labels.append(replace(row.label, program=graph_path(row.benchmark.folder(folder), row.batch)))
         yield _save(folder, source, name, labels, tuple(dropped))
 
 
-def _without_copies(rows: list[Pending]) -> list[Pending]:
+def _without_duplicates(rows: list[PendingLabel]) -> list[PendingLabel]:
     """A row that is listed twice counts once. A step that was timed twice counts twice."""
-    return list({(row.recipe, row.batch, row.label.device, row.label.time_ms): row for row in rows}.values())
+    return list(
+        {(row.benchmark, row.batch, row.label.device, row.label.time_ms): row for row in rows}.values()
+    )
 
 
-def _fault(row: Pending, outcome: Outcome) -> str | None:
+def _why_dropped(row: PendingLabel, outcome: TraceOutcome) -> str | None:
     if outcome.failure or row.parameters_m is None or outcome.parameters is None:
         return outcome.failure
     built_m = outcome.parameters / 1e6
@@ -114,12 +116,12 @@ def _fault(row: Pending, outcome: Outcome) -> str | None:
 
 def _save(
     folder: Path, source: str, table: str, labels: list[Label], dropped: tuple[tuple[str, str], ...] = ()
-) -> Imported:
+) -> ImportedTable:
     listing = cache.dropped_path(folder, source, table)
     if dropped or listing.exists():
         write_atomically(listing, "".join(f"{name}\t{reason}\n" for name, reason in dropped))
     if not labels:
         example = " ({}: {})".format(*dropped[0]) if dropped else ""
-        return Imported(table, 0, dropped, skipped=f"it has no row that can be used{example}")
+        return ImportedTable(table, 0, dropped, skipped=f"it has no row that can be used{example}")
     cache.save_table(folder, source, table, labels)
-    return Imported(table, len(labels), dropped)
+    return ImportedTable(table, len(labels), dropped)

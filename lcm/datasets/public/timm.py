@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from lcm.datasets.label import Label
-from lcm.datasets.public.recipe import UNTRACED, Benchmark, Pending, stand_in
+from lcm.datasets.public.benchmark import UNTRACED, Benchmark, PendingLabel, tracing_device
 from lcm.datasets.public.rows import UnsupportedTable, catalogue_gpu, read_csv
 from lcm.graph import Step
 from lcm.workloads.families import timm_family
@@ -33,7 +33,7 @@ def find_tables(root: Path) -> dict[str, Path]:
     return {name[1]: path for name, path in zip(names, paths, strict=True) if name}
 
 
-def read_table(name: str, path: Path) -> Iterator[Pending]:
+def read_table(name: str, path: Path) -> Iterator[PendingLabel]:
     run = _NAME.fullmatch(name)
     if not run or run["precision"] not in _PRECISIONS:
         raise UnsupportedTable("its name is not that of a CUDA run, as infer-amp-nchw-pt291-cu128-4090 is")
@@ -71,11 +71,11 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             program=UNTRACED,
             time_ms=row.number(time),
         )
-        recipe = Benchmark(
+        benchmark = Benchmark(
             "timm",
             model,
             row.count(size),
-            stand_in(device),
+            tracing_device(device),
             train=train,
             optimizer="sgd" if train else None,
             autocast=autocast,
@@ -87,7 +87,7 @@ def read_table(name: str, path: Path) -> Iterator[Pending]:
             any_batch=not train,
             fast_norm=fast_norm,
         )
-        yield Pending(label, recipe, row.count(batch), row.number("param_count"))
+        yield PendingLabel(label, benchmark, row.count(batch), row.number("param_count"))
 
 
 def _torch_version(digits: str) -> tuple[int, ...]:

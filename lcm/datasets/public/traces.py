@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lcm.datasets.label import Label
+from lcm.datasets.own_traces import labels_from_trace
 from lcm.datasets.public.rows import UnsupportedTable
 from lcm.errors import LcmError
 
@@ -12,7 +13,7 @@ _FAMILIES = {"bert": "bert", "falconsai": "vision_transformer", "qwen": "qwen2",
 
 
 @dataclass(frozen=True)
-class Traces:
+class TraceImporter:
     source: str
 
     def find_tables(self, root: Path) -> dict[str, Path]:
@@ -20,8 +21,6 @@ class Traces:
         return {f"{path.parent.name}-{path.name.partition('.json')[0]}": path for path in paths}
 
     def read_table(self, name: str, path: Path) -> list[Label]:
-        from lcm.datasets.own import labels_from_trace
-
         family = next((family for word, family in _FAMILIES.items() if word in name.lower()), name)
         try:
             labels = labels_from_trace(path, source=self.source, family=family)

@@ -8,11 +8,12 @@ from typing import Any
 
 from lcm.errors import LcmError, first_line, unknown
 from lcm.graph import Graph
+from lcm.workloads.programs import hugging_face, script, vision
 from lcm.workloads.programs.program import Build, Program
 
 __all__ = ["Build", "Program", "load_program"]
 
-_LIBRARIES = ("timm", "torchvision", "hf")
+_LIBRARIES = {"timm": vision.load_timm, "torchvision": vision.load_torchvision, "hf": hugging_face.load}
 _FORMS = "A program is timm:NAME, torchvision:NAME, hf:NAME_OR_CONFIG, file.py:function or a saved graph."
 
 
@@ -22,13 +23,8 @@ def load_program(spec: str, **options: Any) -> Program | Graph:
     file, _, function = spec.rpartition(":")
     load: Callable[[Build], Program]
     if source.lower() in _LIBRARIES and name:
-        from lcm.workloads.programs import hugging_face, vision
-
-        loaders = {"timm": vision.load_timm, "torchvision": vision.load_torchvision, "hf": hugging_face.load}
-        load = partial(loaders[source.lower()], name.strip())
+        load = partial(_LIBRARIES[source.lower()], name.strip())
     elif file.lower().endswith(".py") and function:
-        from lcm.workloads.programs import script
-
         load = partial(script.load, file, function)
     else:
         return _load_graph(spec)

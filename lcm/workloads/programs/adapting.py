@@ -35,7 +35,7 @@ class LoraLinear(nn.Module):
 
 
 def adapted(program: Program, build: Build) -> Program:
-    """Changes the program's model in place."""
+    """Apply the options in `build`. The program's model is changed in place."""
     model = program.model
     if not isinstance(model, nn.Module):
         build.refuse(
@@ -52,12 +52,9 @@ def adapted(program: Program, build: Build) -> Program:
         _add_lora(model, build.lora_rank)
     if build.checkpointing:
         _enable_checkpointing(model)
-    return program._replace(
-        args=tuple(_converted(value, dtype, build.channels_last) for value in program.args),
-        kwargs={
-            name: _converted(value, dtype, build.channels_last) for name, value in program.kwargs.items()
-        },
-    )
+    args = tuple(_converted(value, dtype, build.channels_last) for value in program.args)
+    kwargs = {name: _converted(value, dtype, build.channels_last) for name, value in program.kwargs.items()}
+    return program._replace(args=args, kwargs=kwargs)
 
 
 def any_loss(output: Any) -> Any:
@@ -81,7 +78,7 @@ def _converted(value: Any, dtype: torch.dtype | None, channels_last: bool) -> An
 
 
 def _add_lora(model: nn.Module, rank: int) -> None:
-    """On every linear layer but the output head, like peft's "all-linear"."""
+    """Add adapters to every linear layer but the output head, like peft's "all-linear"."""
     finders = (getattr(model, name, None) for name in ("get_output_embeddings", "get_classifier"))
     heads = [find() for find in finders if find]
     model.requires_grad_(False)

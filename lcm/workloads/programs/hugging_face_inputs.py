@@ -20,7 +20,7 @@ _TOKEN_LABELS = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration")
 
 
 def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
-    """Ids are real, so that the code that looks at them runs as it would; all else is on meta."""
+    """The model's keyword arguments. Token ids hold real values, since models branch on them."""
     config, batch = model.config, build.batch or 1
     accepted = inspect.signature(model.forward).parameters
     main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
@@ -41,7 +41,7 @@ def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
         raise LcmError(
             f"lcm cannot make {main} for {type(model).__name__}. Give it inputs in a file.py:function."
         )
-    # A model that compares text with images needs both; a language model with eyes is given text alone.
+    # A model that compares text with images needs both; a vision-language model is given only text.
     if main == "pixel_values" or "return_loss" in accepted:
         inputs["pixel_values"] = _images(config, batch, dtype, build.image_size)
     else:
@@ -117,7 +117,7 @@ def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_meta(value: Any, seen: set[int]) -> Any:
-    """Changes containers and objects in place."""
+    """Replace the tensors in `value` with ones on "meta". Containers and objects are changed in place."""
     if isinstance(value, torch.Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     if type(value) is tuple:

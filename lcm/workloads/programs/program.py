@@ -12,13 +12,13 @@ class Program(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     loss: Callable[[Any], Any] | None = None
-    """For a training step, unless the model computes its own."""
+    """The loss of a training step. It is None if the model computes its own."""
     name: str = ""
 
 
 @dataclass(frozen=True)
 class Build:
-    """None means the model's own default."""
+    """The options that a program is built with. One that is None is left to the model's own default."""
 
     batch: int | None = None
     seq: int | None = None
@@ -41,7 +41,7 @@ class Build:
             raise LcmError("--context asks for a decode step, which is not trained. Use --seq with --train.")
 
     def refuse(self, *names: str, because: str) -> None:
-        """An option that would be ignored is an error: the answer would be for another question."""
+        """Raise if any of these options is given. Ignoring one would answer a different question."""
         if given := [_flag(name) for name in names if getattr(self, name)]:
             raise LcmError(f"Leave out {' and '.join(given)}: {because}.")
 

@@ -39,7 +39,7 @@ def load(file: str, name: str, build: Build) -> Program:
 
 
 def _imported(path: Path) -> ModuleType:
-    """As ``python file.py`` would see its neighbours, but without running its ``__main__`` block."""
+    """Import the file with its folder on the path, as ``python file.py`` would, but not as ``__main__``."""
     if not path.is_file():
         raise LcmError(f"There is no file {path}.")
     name = f"_lcm_program_{path.stem}"

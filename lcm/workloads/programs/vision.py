@@ -44,7 +44,7 @@ def load_torchvision(name: str, build: Build) -> Program:
 
 
 def cross_entropy(output: Any) -> torch.Tensor:
-    """Against labels that are already on the device. Auxiliary heads are trained too."""
+    """The loss against labels that are already on the device, summed over any auxiliary heads."""
     if not isinstance(output, torch.Tensor):
         first, *others = (cross_entropy(head) for head in output if head is not None)
         return sum(others, first)
@@ -63,7 +63,7 @@ def _classifier(model: torch.nn.Module, input_size: tuple[int, int, int], build:
 
 
 class _RangesOnCpu(TorchFunctionMode):
-    """RegNet computes its widths with tensors, and reads them."""
+    """RegNet computes its widths with tensors and reads the values, so those cannot be on "meta"."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         placement = {"device": "cpu"} if func in (torch.arange, torch.tensor) else {}

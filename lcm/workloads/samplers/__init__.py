@@ -2,6 +2,6 @@
 
 from lcm.workloads.samplers import compute_bound, memory_bound
 from lcm.workloads.samplers.draw import Draw
-from lcm.workloads.samplers.sample import SAMPLERS, OpSampler
+from lcm.workloads.samplers.registry import SAMPLERS, OpSampler
 
 __all__ = ["SAMPLERS", "Draw", "OpSampler", "compute_bound", "memory_bound"]

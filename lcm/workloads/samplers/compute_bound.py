@@ -7,16 +7,13 @@ from torch import nn
 from torch.nn import functional
 
 from lcm.workloads.samplers.draw import Draw
-from lcm.workloads.samplers.sample import OpModule, sampler
+from lcm.workloads.samplers.registry import OpModule, sampler
 
 
 @sampler("attention", 4)
 def attention(draw: Draw) -> OpModule:
-    batch, heads, length = (
-        draw.size(1, 64 if draw.on_gpu else 8),
-        draw.pick(2, 4, 8, 12, 16, 32),
-        draw.length(),
-    )
+    batch = draw.size(1, 64 if draw.on_gpu else 8)
+    heads, length = draw.pick(2, 4, 8, 12, 16, 32), draw.length()
     head = draw.pick(32, 48, 64, 64, 64, 80, 96, 128, 128, 256)
     mode = draw.weighted({"full": 3, "causal": 3, "masked": 1, "decode": 2, "cross": 1})
     queries = {"decode": 1, "cross": draw.length()}.get(mode, length)
@@ -64,25 +61,16 @@ def other_convolution(draw: Draw) -> OpModule:
     batch, channels, out = draw.size(1, 32), draw.size(8, 512), draw.size(8, 512)
     form = draw.pick("1d", "3d", "transposed", "dilated")
     if form == "1d":
-        signal, weight = (
-            draw.tensor(batch, channels, draw.size(32, 4096)),
-            draw.tensor(out, channels, draw.pick(1, 3, 7)),
-        )
-        return OpModule(functional.conv1d, signal, weight)
+        signal = draw.tensor(batch, channels, draw.size(32, 4096))
+        return OpModule(functional.conv1d, signal, draw.tensor(out, channels, draw.pick(1, 3, 7)))
     if form == "3d":
         volume = draw.tensor(draw.size(1, 8), channels, draw.size(4, 16), *[draw.size(8, 56)] * 2)
-        return OpModule(
-            lambda x, w: functional.conv3d(x, w, padding=1), volume, draw.tensor(out, channels, 3, 3, 3)
-        )
+        return OpModule(partial(functional.conv3d, padding=1), volume, draw.tensor(out, channels, 3, 3, 3))
     if form == "transposed":
         weight = draw.laid_out(channels, out, *[draw.pick(2, 4)] * 2)
-        return OpModule(
-            lambda x, w: functional.conv_transpose2d(x, w, stride=2), draw.images(channels), weight
-        )
+        return OpModule(partial(functional.conv_transpose2d, stride=2), draw.images(channels), weight)
     weight = draw.laid_out(out, channels, 3, 3)
-    return OpModule(
-        lambda x, w: functional.conv2d(x, w, padding=2, dilation=2), draw.images(channels), weight
-    )
+    return OpModule(partial(functional.conv2d, padding=2, dilation=2), draw.images(channels), weight)
 
 
 @sampler("matmul", 4)
@@ -106,7 +94,7 @@ def batched_matmul(draw: Draw) -> OpModule:
 
 @sampler("rnn", 1)
 def recurrent(draw: Draw) -> OpModule:
-    """The CPU has a kernel for the LSTM alone."""
+    """On a CPU only LSTMs are drawn, because it has no fused kernel for a GRU."""
     width, hidden = draw.size(32, 1024), draw.size(32, 1024)
     layer = draw.pick(nn.LSTM, nn.GRU) if draw.on_gpu else nn.LSTM
     rnn = layer(

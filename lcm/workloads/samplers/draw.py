@@ -13,48 +13,12 @@ from lcm.devices import DeviceSpec
 T = TypeVar("T")
 
 _WIDTHS = (
-    64,
-    128,
-    192,
-    256,
-    384,
-    512,
-    768,
-    1024,
-    1280,
-    1536,
-    2048,
-    2560,
-    3072,
-    4096,
-    5120,
-    8192,
-    11008,
-    14336,
+    *(64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560),
+    *(3072, 4096, 5120, 8192, 11008, 14336),
 )
 _CHANNELS = (
-    8,
-    16,
-    24,
-    32,
-    40,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-    192,
-    256,
-    320,
-    384,
-    512,
-    672,
-    768,
-    960,
-    1024,
-    2048,
+    *(8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 160, 192, 256),
+    *(320, 384, 512, 672, 768, 960, 1024, 2048),
 )
 _SIDES = (4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224)
 
@@ -82,7 +46,7 @@ class Draw:
         return self._random.sample(choices, min(count, len(choices)))
 
     def size(self, low: int, high: int) -> int:
-        """Log-uniform. Most are round numbers, and some are not, which misaligns tiles and vector loads."""
+        """A log-uniform size. Most are round numbers. The others misalign tiles and vector loads."""
         value = math.exp(self._random.uniform(math.log(low), math.log(high + 1)))
         unit = 1 if self.chance(0.25) else 2 ** max(int(math.log2(value)) - self.pick(0, 1, 2), 0)
         return min(max(int(value) // unit * unit, low), high)
@@ -116,7 +80,7 @@ class Draw:
         return torch.empty(shape, dtype=self.dtype, device="meta", memory_format=layout)
 
     def images(self, channels: int | None = None) -> Tensor:
-        """As in a CNN, wide feature maps are small."""
+        """A batch of feature maps. As in a CNN, those with many channels are small."""
         channels = channels or self.channels()
         side = self.pick(*(side for side in _SIDES if side * math.sqrt(channels) <= 1300 or side <= 14))
         side = self.size(4, side) if self.chance(0.15) else side

@@ -9,24 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lcm.workloads.samplers.draw import Draw
-from lcm.workloads.samplers.sample import OpModule, sampler
+from lcm.workloads.samplers.registry import OpModule, sampler
 
 Functions = tuple[Callable[..., Any], ...]
 
 _UNARY: Functions = (
     *(functional.relu, functional.gelu, functional.silu, functional.hardswish, functional.hardsigmoid),
     *(functional.relu6, functional.leaky_relu, functional.elu, functional.mish, functional.softplus),
-    *(
-        torch.sigmoid,
-        torch.tanh,
-        torch.exp,
-        torch.log,
-        torch.sqrt,
-        torch.rsqrt,
-        torch.neg,
-        torch.sin,
-        torch.erf,
-    ),
+    *(torch.sigmoid, torch.tanh, torch.exp, torch.log, torch.sqrt, torch.rsqrt),
+    *(torch.neg, torch.sin, torch.erf),
     partial(functional.gelu, approximate="tanh"),
     partial(functional.dropout, p=0.1),
     lambda x: x * 0.5,
@@ -43,6 +34,10 @@ _BINARY: Functions = (
     lambda x, y: x.clone().mul_(y),
     lambda x, y: torch.where(x > 0, x, y),
     lambda x, y: torch.addcmul(x, x, y),
+)
+_REDUCTIONS: Functions = (
+    *(torch.sum, torch.sum, torch.mean, torch.mean),
+    *(torch.amax, torch.var, torch.linalg.vector_norm),
 )
 
 
@@ -127,19 +122,10 @@ def reduction(draw: Draw) -> OpModule:
     dim = draw.pick(
         (-1,), (-1,), (0,), (1,), (-2, -1), tuple(range(values.dim() - 1)), tuple(range(values.dim()))
     )
-    functions: Functions = (
-        torch.sum,
-        torch.sum,
-        torch.mean,
-        torch.mean,
-        torch.amax,
-        torch.var,
-        torch.linalg.vector_norm,
-    )
     if draw.chance(0.15):
         along_one: Functions = (torch.cumsum, torch.argmax)
         return OpModule(partial(draw.pick(*along_one), dim=dim[0]), values, differentiable=False)
-    return OpModule(partial(draw.pick(*functions), dim=dim, keepdim=True), values, differentiable=False)
+    return OpModule(partial(draw.pick(*_REDUCTIONS), dim=dim, keepdim=True), values, differentiable=False)
 
 
 @sampler("pool", 1)

@@ -1,4 +1,4 @@
-"""The zoo's families, and one way of running one of their models."""
+"""The zoo's families, and their models in a given size and mode."""
 
 import json
 import tomllib
@@ -38,7 +38,7 @@ class Family:
     architecture: str = ""
     config: Mapping[str, Any] = field(default_factory=dict)
 
-    def variant(self, draw: Draw, *, train: bool) -> "ZooModel":
+    def draw_model(self, draw: Draw, *, train: bool) -> "ZooModel":
         half = draw.dtype != torch.float32
         batch = 1 if draw.chance(0.3) else draw.size(2, 64 if draw.on_gpu else 16)
         if draw.on_gpu and draw.chance(0.3):  # Most smaller batches leave a GPU waiting for the host.
@@ -69,7 +69,7 @@ class ZooModel:
     batch: int
     side: int
     length: int
-    """Of a sequence, or of the context if it decodes."""
+    """The length of a sequence, or of the context if it decodes."""
     decode: bool
     train: bool
     optimizer: str | None
@@ -94,11 +94,8 @@ class ZooModel:
     @property
     def name(self) -> str:
         member = self.model.partition(":")[2]
-        size = (
-            f"{self.side}px"
-            if self.takes_images
-            else f"{'context' if self.decode else 'length'}={self.length}"
-        )
+        length = f"{'context' if self.decode else 'length'}={self.length}"
+        size = f"{self.side}px" if self.takes_images else length
         words = [
             member if self.takes_images else f"{self.family}-{member}",
             f"batch={self.batch} {size}",
@@ -110,7 +107,7 @@ class ZooModel:
         return " ".join(filter(None, words))
 
     def smaller(self, factor: float) -> "ZooModel | None":
-        """With about `factor` times less work, as far as its inputs can give that. None if they are least."""
+        """The model on inputs that make about `factor` times less work, or None if they cannot shrink."""
         batch = max(int(self.batch / factor), 1 + self.train)
         factor *= batch / self.batch
         sides = [
@@ -138,7 +135,7 @@ class ZooModel:
         return replace(graph, name=self.name, step=replace(graph.step, matmul_tf32=self.tf32))
 
     def live(self) -> UserProgram:
-        """The model itself, whose Python and autograd a graph's replay would leave out of the host's time."""
+        """The model itself. Replaying its graph would leave Python and autograd out of the host's time."""
         return UserProgram(*self._build(), self.optimizer)
 
     def builder(self) -> Builder:
@@ -160,12 +157,8 @@ class ZooModel:
             options["context" if self.decode else "seq"] = self.length
             program = hugging_face.from_config(self._config(), Build(**options))
         assert not isinstance(program, Graph)
-        return (
-            program.model.train(self.train),
-            program.args,
-            program.kwargs,
-            program.loss if self.train else None,
-        )
+        loss = program.loss if self.train else None
+        return program.model.train(self.train), program.args, program.kwargs, loss
 
     def _numbers(self) -> list[int]:
         return [int(number) for number in self.model.partition(":")[2].split("x")]

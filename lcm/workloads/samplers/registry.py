@@ -1,4 +1,4 @@
-"""A sampler draws one small call. Tracing it gives the ops that the device would really run, backward too."""
+"""A sampler draws a small module. Tracing it gives the ops that the device would run, backward too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from lcm.workloads.samplers.draw import Draw
 
 
 class OpModule(nn.Module):
-    """`function` on `tensors`. In training, the floating-point ones get gradients."""
+    """Calls `function` on `tensors`. In training, those of a floating-point dtype get gradients."""
 
     def __init__(self, function: Callable[..., Any], *tensors: Tensor, differentiable: bool = True) -> None:
         super().__init__()
@@ -28,19 +28,22 @@ class OpModule(nn.Module):
         return self.function(*self.tensors)
 
 
+MakeModule = Callable[[Draw], OpModule]
+
+
 @dataclass(frozen=True)
 class OpSampler:
     name: str
     kind: Kind
-    """The ops of this kind are kept. The rest of what the call runs is left to the other samplers."""
+    """The ops of this kind are kept. The rest of what the module runs is left to the other samplers."""
     weight: int
     """Its share of a campaign."""
-    call: Callable[[Draw], OpModule]
+    make_module: MakeModule
 
     def ops(self, draw: Draw, device: DeviceSpec) -> list[Op]:
-        call = self.call(draw)
-        train = call.differentiable and draw.chance(0.5)
-        graph = capture(call.train(train), device=device, train=train, loss=_dense_loss if train else None)
+        module = self.make_module(draw)
+        train = module.differentiable and draw.chance(0.5)
+        graph = capture(module.train(train), device=device, train=train, loss=_dense_loss if train else None)
         ops = (node.op for node in graph.nodes if node.phase != "loss" and "mse_loss" not in node.name)
         return [op for op in dict.fromkeys(ops) if kind_of(op) == self.kind]
 
@@ -48,15 +51,15 @@ class OpSampler:
 SAMPLERS: list[OpSampler] = []
 
 
-def sampler(kind: Kind, weight: int) -> Callable[[Callable[[Draw], OpModule]], Callable[[Draw], OpModule]]:
-    def register(call: Callable[[Draw], OpModule]) -> Callable[[Draw], OpModule]:
-        SAMPLERS.append(OpSampler(call.__name__, kind, weight, call))
-        return call
+def sampler(kind: Kind, weight: int) -> Callable[[MakeModule], MakeModule]:
+    def register(make_module: MakeModule) -> MakeModule:
+        SAMPLERS.append(OpSampler(make_module.__name__, kind, weight, make_module))
+        return make_module
 
     return register
 
 
 def _dense_loss(output: Tensor | Sequence[Tensor]) -> Tensor:
-    """A plain sum's gradient is one number, broadcast, which no layer inside a model ever gets."""
+    """A loss with a dense gradient. That of a sum is one broadcast number, unlike any inside a model."""
     first = output if isinstance(output, torch.Tensor) else output[0]
     return functional.mse_loss(first, first.detach())

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 
 import lcm
 from lcm.datasets.cache import dropped_path, load_labels
-from lcm.datasets.public import aiconfigurator, neusight_models, neusight_ops, ops, sources, tracer
+from lcm.datasets.public import aiconfigurator, models, neusight, ops, sources
+from lcm.datasets.public.benchmark import Benchmark
 from lcm.datasets.public.graphs import graph_path, trace_missing
 from lcm.datasets.public.rebatch import PRIME_BATCH, can_rebatch, rebatch
-from lcm.datasets.public.recipe import Benchmark
 from lcm.devices import resolve_device
 from lcm.graph import Step
 from lcm.graph.kinds import is_free
@@ -114,15 +114,15 @@ def test_new_tables_are_of_reparameterised_models(run, tmp_path):
 
 
 def test_an_interrupted_import_resumes(run, tmp_path, monkeypatch):
-    built, build = [], tracer.build
+    built, build = [], models.build
 
-    def interrupted_once(recipe):
-        built.append(recipe.model)
+    def interrupted_once(benchmark):
+        built.append(benchmark.model)
         if len(built) == 2:
             raise KeyboardInterrupt
-        return build(recipe)
+        return build(benchmark)
 
-    monkeypatch.setattr(tracer, "build", interrupted_once)
+    monkeypatch.setattr(models, "build", interrupted_once)
     files = {f"benchmark-{TABLE}.csv": INFER + VIT + "test_resnet,160,2.0,64,0.47\n"}
     assert run("timm", files).code == 130
     files["benchmark-infer-amp-nchw-pt291-cu130-pro6000maxq.csv"] = INFER + VIT.replace("64", "96")
@@ -132,20 +132,20 @@ def test_an_interrupted_import_resumes(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "recipe",
+    "benchmark",
     [
         Benchmark("timm", "test_resnet", 64, "rtx4090", train=True, optimizer="sgd", channels_last=True),
         Benchmark("timm", "test_vit", 160, "rtx4090", train=True, autocast="float16"),
         Benchmark("timm", "swin_tiny_patch4_window7_224", 224, "rtx4090", autocast="float16"),
     ],
-    ids=lambda recipe: recipe.model,
+    ids=lambda benchmark: benchmark.model,
 )
-def test_a_rescaled_graph_is_the_traced_one(recipe):
-    model = tracer.build(recipe)
-    template = tracer.trace(model, recipe, PRIME_BATCH)
+def test_a_rescaled_graph_is_the_traced_one(benchmark):
+    model = models.build(benchmark)
+    template = models.trace(model, benchmark, PRIME_BATCH)
     assert can_rebatch(template, 48) and not can_rebatch(template, 1)
-    assert rebatch(template, 48) == tracer.trace(model, recipe, 48)
-    assert can_rebatch(template, 2**20) == (recipe.model != "test_resnet")
+    assert rebatch(template, 48) == models.trace(model, benchmark, 48)
+    assert can_rebatch(template, 2**20) == (benchmark.model != "test_resnet")
 
 
 def test_all_reads_each_source_in_a_folder(run, tmp_path):
@@ -207,7 +207,7 @@ def test_neusights_whole_models_keep_its_predictions(run, tmp_path):
         None,
     )
     assert "aten.bmm" in names(eager)
-    assert {run.variant for run in neusight_models.read_runs(tmp_path)} == {"", "fusion", "dp4"}
+    assert {run.variant for run in neusight.read_runs(tmp_path)} == {"", "fusion", "dp4"}
 
 
 def meta(*shape):
@@ -224,7 +224,7 @@ def meta(*shape):
         (ops.conv2d(2, 3, 5, 3, 10, 2, 1), torch.nn.Conv2d(3, 5, 3, 2, 1, bias=False), (meta(2, 3, 10, 10),)),
         (ops.layer_norm(2, 3), torch.nn.LayerNorm(3), (meta(2, 3),)),
         *(
-            (neusight_ops.OPS[name][1](2, 3), function, (meta(2, 3), meta(2, 3)))
+            (neusight.OPS[name][1](2, 3), function, (meta(2, 3), meta(2, 3)))
             for name, function in {
                 "softmax": lambda x, _: x.softmax(-1),
                 "gelu": lambda x, _: F.gelu(x),
@@ -304,7 +304,7 @@ def test_a_trace_goes_into_the_store(cli, tmp_path, public_data):
 
 
 def test_the_public_runs(public_data):
-    eager = [run for run in neusight_models.read_runs(public_data / "neusight") if not run.variant]
+    eager = [run for run in neusight.read_runs(public_data / "neusight") if not run.variant]
     assert len(eager) >= 41
     assert all(0.5 < run.reference_ms / run.time_ms < 2 for run in eager)
 
@@ -316,7 +316,7 @@ def test_no_measured_matmul_beats_its_datasheet(public_data):
         m, n, k, time_ms = (rows[column].to_numpy() for column in ("m", "n", "k", "latency"))
         best_tflops = (2.0 * m * n * k / time_ms).max() / 1e9
         assert 0.85 < best_tflops / resolve_device(str(rows["device"][0])).bf16_tflops <= 1
-    for name, path in neusight_ops.find_tables(public_data / "neusight").items():
+    for name, path in neusight.find_tables(public_data / "neusight").items():
         if name.startswith("ops-linear"):
             rows = pa.csv.read_csv(path)
             flops = 2.0 * np.prod([rows[column].to_numpy() for column in "BMNK"], axis=0, dtype=float)
@@ -324,10 +324,10 @@ def test_no_measured_matmul_beats_its_datasheet(public_data):
             assert 0.6 < best_tflops / resolve_device(str(rows["Device"][0])).fp32_tflops <= 1
 
 
-def test_a_recipe_is_traced_in_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("lcm.datasets.public.graphs.RECIPES_A_PROCESS", 1)
-    monkeypatch.setattr(tracer, "trace_recipe", None)
-    recipe = Benchmark("torchvision", "squeezenet1_1", 32, "rtx4090")
-    outcome = trace_missing(tmp_path, {recipe: [2]}, jobs=2, report=lambda done, total: None)[recipe]
+def test_a_benchmark_is_traced_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("lcm.datasets.public.graphs.BENCHMARKS_PER_PROCESS", 1)
+    monkeypatch.setattr(models, "build", None)
+    benchmark = Benchmark("torchvision", "squeezenet1_1", 32, "rtx4090")
+    outcome = trace_missing(tmp_path, {benchmark: [2]}, jobs=2, report=lambda done, total: None)[benchmark]
     assert (outcome.parameters, outcome.failure) == (1_235_496, None)
-    assert lcm.Graph.load(graph_path(recipe.folder(tmp_path), 2)).batch_size == 2
+    assert lcm.Graph.load(graph_path(benchmark.folder(tmp_path), 2)).batch_size == 2

@@ -11,12 +11,12 @@ from lcm.devices import DeviceSpec
 from lcm.graph.op import to_json
 
 UNTRACED = Path()
-"""The program of a `Pending` label."""
+"""It holds the place of the program in a `PendingLabel`."""
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A step, at any batch size."""
+    """One model and the way in which it was run, except for the batch size."""
 
     library: Literal["timm", "torchvision", "transformers"]
     model: str
@@ -43,20 +43,20 @@ class Benchmark:
         """Where its graphs are cached."""
         *fields, fast_norm = astuple(self)
         digest = hashlib.blake2b(to_json(fields).encode(), digest_size=6).hexdigest()
-        name = re.sub(r"\W", "_", self.model)[:100]  # It comes from a table, and must not steer the path.
+        name = re.sub(r"\W", "_", self.model)[:100]  # It comes from a table, and must not be read as a path.
         return root / "graphs" / self.library / f"{name}-{self.size}-{digest}{'-fast-norm' * fast_norm}"
 
 
-class Pending(NamedTuple):
+class PendingLabel(NamedTuple):
     """A label whose graph has yet to be traced."""
 
     label: Label
-    recipe: Benchmark
+    benchmark: Benchmark
     batch: int
     parameters_m: float | None = None
-    """What the source counted, in millions. A model that has changed since no longer agrees."""
+    """The parameters that the source counted, in millions. They show whether the model has changed since."""
 
 
-def stand_in(device: DeviceSpec) -> str:
-    """The GPU whose graphs serve for `device`. Those that choose attention kernels alike share theirs."""
+def tracing_device(device: DeviceSpec) -> str:
+    """The GPU to trace for in place of `device`. GPUs that choose the same attention kernels share graphs."""
     return "rtx4090" if device.compute_capability in ((8, 6), (8, 9), (12, 0)) else device.short_name
