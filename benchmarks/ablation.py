@@ -22,11 +22,11 @@ from lcm.training.corpus import gather, trainable
 from lcm.training.covering import coverage_of
 from lcm.training.evaluation.figures import KERNELS, OPS, TIME, figures_of
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import make_holdout
-from lcm.training.sampling import add_weights
+from lcm.training.loop import Hyperparameters
+from lcm.training.members import MemberTask, train_members
+from lcm.training.minibatches import add_weights
 from lcm.training.scoring import consult_on, score
-from lcm.training.workers import MemberTask, train_members
 
 STORES = [Path(__file__).parents[1] / "data" / name for name in ("measurements", "runs")]
 TESTS = [

@@ -16,7 +16,7 @@ from lcm.model.network import Gnn
 from lcm.training.ensemble import MAIN
 from lcm.training.evaluation.figures import percent_error
 from lcm.training.examples import make_examples
-from lcm.training.finetuning import RECIPE, finetune
+from lcm.training.finetuning import HYPERPARAMETERS, finetune
 from lcm.training.holdout import make_holdout
 from lcm.training.scoring import consult_on, score
 
@@ -43,7 +43,7 @@ def tested(base, examples, pool, test, count):
     if count:
         drawn = np.random.default_rng(0).permutation(np.flatnonzero(pool))[:count]
         own = examples.only(np.isin(np.arange(len(pool)), drawn))
-        (bundle,) = finetune(bundle, own, RECIPE, lambda *_: None)[MAIN].bundle.tuned
+        (bundle,) = finetune(bundle, own, HYPERPARAMETERS, lambda *_: None)[MAIN].bundle.tuned
     scores = score(bundle, examples, consult_on(bundle, examples, np.zeros((0, len(test))), test)).labels
     measured = examples.batch.graphs["time_ms"][scores["label"]]
     covered = (scores["low_ms"] <= measured) & (measured <= scores["high_ms"])
@@ -66,6 +66,6 @@ def rows(base, data, name):
 if __name__ == "__main__":
     study, data = load_bundle(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None
     # The study is one network, and fine-tuning needs a member for each fold.
-    base = replace(study, network=Gnn.join([study.network] * RECIPE.folds))
+    base = replace(study, network=Gnn.join([study.network] * HYPERPARAMETERS.folds))
     header = ["left out", "labels", "error", "covered", "half-width", "took"]
     print(table([header, *(row for name in TABLES for row in rows(base, data, name))]))

@@ -1,4 +1,4 @@
-"""`lcm evaluate`."""
+"""`lcm evaluate`: the errors of a bundle on labels that it was not trained on."""
 
 import json
 from typing import Annotated

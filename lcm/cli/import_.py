@@ -11,6 +11,7 @@ from typer import Argument, Option
 from lcm.cli.options import StoreOption, store_path
 from lcm.cli.progress import progress
 from lcm.errors import LcmError, unknown
+from lcm.files import cache_dir
 
 if TYPE_CHECKING:
     from lcm.datasets.manifest import Manifest
@@ -95,8 +96,6 @@ def command(
 
 
 def _checkouts(source: str, paths: list[Path], download: bool, manifest: "Manifest") -> dict[str, Path]:
-    from lcm.files import cache_dir
-
     if source != "all" and source not in manifest.sources:
         raise unknown(
             "source", source, ["all", "trace", "runs", *manifest.sources], "`lcm import --help` lists them."

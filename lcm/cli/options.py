@@ -86,7 +86,7 @@ class ProgramOptions:
     cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN try its kernels.")] = False
 
     def call(self, function: Callable[..., Named], program: str) -> Named:
-        """`function(model, args, kwargs, **step_options)` for a program, whose name the result takes."""
+        """Build `program`, call `function(model, args, kwargs, **step_options)`, and name the result."""
         from lcm.graph import Graph, Step
         from lcm.profiling.settings import torch_settings
         from lcm.workloads.programs import load_program
@@ -139,7 +139,7 @@ class PredictorOptions:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """As keyword arguments of `lcm.Predictor`."""
+        """The options as keyword arguments of `lcm.Predictor`."""
         limit_gib = self.memory_limit_gib
         return {
             "fallback": self.fallback,
@@ -159,7 +159,7 @@ class PredictorOptions:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as typer must see it: with each group replaced by its fields."""
+    """Wrap `command` so that typer sees the fields of each group as separate options."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():

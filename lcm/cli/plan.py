@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -83,23 +83,14 @@ def command(
     if not Path(program).expanduser().is_file():  # A saved graph has its step options already.
         options = dataclasses.replace(options, train=True)
     graph = options.graph(program, predictor.device)
+    shared: dict[str, Any] = {"network": network, "predictor": predictor}
     if fields or devices is None:
-        costs = [predict_plan(graph, plan=plan, network=network, predictor=predictor)]
+        costs = [predict_plan(graph, plan=plan, **shared)]
     else:
-        costs = search_plans(
-            graph,
-            devices=devices,
-            global_batch=global_batch,
-            bucket_mib=buckets,
-            network=network,
-            predictor=predictor,
-        )
+        costs = search_plans(graph, devices=devices, global_batch=global_batch, bucket_mib=buckets, **shared)
     if as_json:
-        print(
-            json.dumps(
-                {"format": FORMAT, "version": VERSION, "plans": [c.to_dict() for c in costs]}, indent=2
-            )
-        )
+        plans = [cost.to_dict() for cost in costs]
+        print(json.dumps({"format": FORMAT, "version": VERSION, "plans": plans}, indent=2))
     else:
         print(costs[0] if fields else _text(graph.name, costs))
 

@@ -1,4 +1,4 @@
-"""`lcm train`."""
+"""`lcm train`: a new bundle, from scratch or by fine-tuning."""
 
 import gc
 import os
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lcm.model.v1 import BundleV1
     from lcm.training.ensemble import TrainingPlan
     from lcm.training.examples import Examples
-    from lcm.training.workers import Report
+    from lcm.training.members import Report
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class DataOptions:
         from lcm.training.corpus import gather
         from lcm.training.examples import make_examples
 
-        gc.set_threshold(
-            500_000
-        )  # Labels are millions of objects without a cycle, not worth walking through.
+        # Labels are millions of objects without a cycle, which the collector would walk through in vain.
+        gc.set_threshold(500_000)
         manifest = load_manifest(self.manifest)
         labels = gather(self.data, self.store or (), manifest)
         with progress() as show:
@@ -81,14 +80,16 @@ def command(
     from lcm.training.corpus import trainable
     from lcm.training.ensemble import TrainingPlan
     from lcm.training.evaluation.display import as_text
-    from lcm.training.fitting import Hyperparameters
-    from lcm.training.runs import run_training
+    from lcm.training.loop import Hyperparameters
     from lcm.training.tracking import MlflowTracker, Tracker
+    from lcm.training.training_run import run_training
 
     out = out.resolve()
     check_vacant(out)
     if base and (folds or width or studies or seed is not None):
-        raise LcmError("--from keeps the bundle's recipe. Leave out --folds, --width, --seed and --studies.")
+        raise LcmError(
+            "--from keeps the bundle's settings. Leave out --folds, --width, --seed and --studies."
+        )
     start = load_bundle(base) if base else None
     if isinstance(start, BundleV1):
         print(
@@ -106,17 +107,13 @@ def command(
 
     examples, manifest = data.examples(start, jobs)
     if start:
-        recipe = replace(finetuning.RECIPE, seed=start.seed, folds=start.folds)
+        usual = replace(finetuning.HYPERPARAMETERS, seed=start.seed, folds=start.folds)
     else:
-        recipe = Hyperparameters(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
-    recipe = replace(recipe, steps=steps or recipe.steps, width=width or recipe.width)
-    plan = TrainingPlan(
-        examples,
-        trainable(examples.labels, manifest),
-        recipe,
-        () if start else manifest.left_out_gpus,
-        studies,
-    )
+        usual = Hyperparameters(seed=manifest.seed if seed is None else seed, folds=folds or manifest.folds)
+    hyperparameters = replace(usual, steps=steps or usual.steps, width=width or usual.width)
+    left_out_gpus = () if start else manifest.left_out_gpus
+    usable = trainable(examples.labels, manifest)
+    plan = TrainingPlan(examples, usable, hyperparameters, left_out_gpus, studies)
     with _training_progress(plan) as report:
         figures, uri = run_training(plan, start, out, jobs, tracker, report, manifest)
     print(as_text(figures))
@@ -126,7 +123,7 @@ def command(
 @contextmanager
 def _training_progress(plan: "TrainingPlan") -> "Iterator[Report]":
     done: dict[str, int] = {}
-    total = plan.recipe.steps * plan.network_count
+    total = plan.hyperparameters.steps * plan.network_count
     with progress() as show:
 
         def report(name: str, curve: list[dict[str, float]]) -> None:

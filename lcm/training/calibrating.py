@@ -27,17 +27,19 @@ from lcm.training.hosts import fit_prices, waits_of
 from lcm.training.scoring import Consultation, Scores, score
 
 FEWEST_ERRORS = 10
-"""With fewer, a 90% bound is not to be had, and the wider default stands."""
+"""Fewer errors than this cannot give a 90% bound, so the wider default is kept."""
 _FEWEST_TO_REGRESS = 100
 _FEWEST_FOR_A_DEVICE = 300
-# Before any labels, the spread is taken to follow the spread head. The regression is pulled towards that.
+# The prior powers of the risks, towards which the regression is pulled. They mostly trust the network's own
+# estimate of its spread.
 _OP_POWERS, _STEP_POWERS = (0.7, 0.2, 0.0, 0.0, 0.0), (0.4, 0.4, 0.0)
-_MOST_POWER = 1.5
+_MAX_POWER = 1.5
 _LEAST_MS = 0.004
-"""An op's interval is for the ops that matter, not for those that are all launch."""
+"""Shorter ops are mostly launch overhead, and are left out when the ops' intervals are fitted."""
 _MOST_ADDED = 0.12
-"""What coverage widens has a spread of its own, as the host's error has."""
+"""Labels whose interval was widened by more, for lack of similar data, are left out of the fit."""
 _MOST_HOST_SHARE = 0.7
+"""A step counts as bound by the device if the host takes less than this share of the device's time."""
 
 
 def calibrated(
@@ -45,9 +47,12 @@ def calibrated(
     examples: Examples,
     trained: np.ndarray,
     left_out: np.ndarray,
-    asked: Sequence[Consultation],
+    consultations: Sequence[Consultation],
 ) -> Bundle:
-    """With its host model and intervals, for all folds and for each. What no label checks stays."""
+    """Fit the host model and the intervals, on all labels and again without each fold's.
+
+    A part of the calibration for which there are too few labels keeps its value in `bundle`.
+    """
     start, waits = bundle.calibration, waits_of(examples, trained)
     prices = [fit_prices([each for each in waits if not out[each.label]], start.host) for out in left_out]
     errors = np.full(len(examples.labels), np.nan)
@@ -61,9 +66,9 @@ def calibrated(
         for own, mask in zip([fit_prices(waits, start.host), *prices], masks, strict=True)
     ]
     trial = replace(bundle, fold_calibrations=tuple(replace(start, host=host) for host in hosts[1:]))
-    scores, facts = score(trial, examples, asked).of(trained), _facts(examples)
+    scores, columns = score(trial, examples, consultations).of(trained), _label_columns(examples)
     whole, *by_fold = (
-        _calibration(replace(start, host=host), facts, scores.of(mask))
+        _calibration(replace(start, host=host), columns, scores.of(mask))
         for host, mask in zip(hosts, masks, strict=True)
     )
     return replace(bundle, calibration=whole, fold_calibrations=tuple(by_fold))
@@ -84,7 +89,7 @@ def _host_keeps_up(rows: Table) -> np.ndarray:
     return rows["host_share"] < _MOST_HOST_SHARE
 
 
-def _facts(examples: Examples) -> Table:
+def _label_columns(examples: Examples) -> Table:
     labels = examples.labels
     classes = [
         ("", "") if each.alone or each.is_sweep else step_classes(each.device, each.step) for each in labels
@@ -99,42 +104,43 @@ def _facts(examples: Examples) -> Table:
     }
 
 
-def _calibration(start: Calibration, facts: Table, scores: Scores) -> Calibration:
+def _calibration(start: Calibration, columns: Table, scores: Scores) -> Calibration:
     sites, rows = scores.sites, scores.labels
     ops = dict(start.ops)
     usable = np.isfinite(sites["error"]) & (sites["added"] < _MOST_ADDED) & (sites["time_ms"] > _LEAST_MS)
     for index, expert in enumerate(EXPERTS):
         own = select(sites, usable & (sites["expert"] == index))
-        if line := _line(own["error"], own["risks"], _OP_POWERS, facts["suite"][own["label"]]):
+        if line := _line(own["error"], own["risks"], _OP_POWERS, columns["suite"][own["label"]]):
             ops[expert] = line
 
-    steps, classes = dict(start.steps), facts["classes"][rows["label"]]
-    error = np.where(facts["kind"][rows["label"]] == "cpu", rows["error"], device_errors(rows))
+    steps, classes = dict(start.steps), columns["classes"][rows["label"]]
+    error = np.where(columns["kind"][rows["label"]] == "cpu", rows["error"], device_errors(rows))
     usable = np.isfinite(error) & (rows["added"] < _MOST_ADDED)
-    # Of a public step that may have waited for its host, we know neither that host nor the kernels.
-    usable &= (facts["own"] | facts["on_device"])[rows["label"]]
+    # A public step that may have waited for its host is of no use: its host and kernels are unknown.
+    usable &= (columns["own"] | columns["on_device"])[rows["label"]]
     device_bound = _host_keeps_up(rows)
     for name in set(classes.ravel().tolist()) - {""}:
         chosen = usable & (classes == name).any(1)
         if name in classes[:, 0] and chosen.sum() < _FEWEST_FOR_A_DEVICE:
             continue
         # The public tables are of image models alone. Our own steps are of the kinds that users ask about.
-        if (
-            name in classes[:, 1]
-            and (ours := chosen & facts["own"][rows["label"]]).sum() >= 3 * FEWEST_ERRORS
-        ):
+        ours = chosen & columns["own"][rows["label"]]
+        if name in classes[:, 1] and ours.sum() >= 3 * FEWEST_ERRORS:
             chosen = ours
         if line := _line(error[chosen], rows["risks"][chosen], _STEP_POWERS, device_bound[chosen]):
             steps[name] = line
 
     kinds = dict(start.kinds)
-    for kind in np.unique(facts["kind"][rows["label"]]).tolist():
-        kinds[kind] = _spreads(start.of(kind), kind, facts, scores.of(facts["kind"] == kind))
+    for kind in np.unique(columns["kind"][rows["label"]]).tolist():
+        kinds[kind] = _spreads(start.of(kind), kind, columns, scores.of(columns["kind"] == kind))
     return replace(start, ops=ops, steps=dict(sorted(steps.items())), kinds=kinds)
 
 
 def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites: np.ndarray) -> Line | None:
-    """Each suite counts alike in the regression, and the scale holds for the hardest large one too."""
+    """Fit the spread as a scale times powers of the risks. None if there are too few errors.
+
+    Every suite has the same weight in the regression, and the scale must cover each of the large suites.
+    """
     if len(error) < FEWEST_ERRORS:
         return None
     error, logs, found = np.abs(error), np.log(risks), np.array(powers)
@@ -143,13 +149,13 @@ def _line(error: np.ndarray, risks: np.ndarray, powers: Sequence[float], suites:
         found = _regressed(error.clip(0.005, 1.0), logs, found, 1 / np.maximum(sizes, 1000)[suite])
     relative = error / np.exp(logs @ found)
     enough = sizes >= min(_FEWEST_TO_REGRESS, len(error) / 4)
-    # Within one suite, the conformal allowance for few errors would hand the scale to its worst two.
+    # A plain quantile, since in a small suite the conformal one would be set by its two worst errors.
     scales = [float(np.quantile(relative[suite == each], COVERAGE)) for each in np.flatnonzero(enough)]
     return Line(max([conformal_quantile(relative), *scales]), tuple(found.tolist()))
 
 
 def _regressed(error: np.ndarray, logs: np.ndarray, start: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The powers. None is negative, since a greater risk must never narrow an interval on unlike programs."""
+    """Fit the powers. None may be negative, since a greater risk must never narrow an interval."""
     weights, pull = weights / weights.sum(), 10 / len(error) + 0.003
 
     def deviance(powers: np.ndarray) -> tuple[float, np.ndarray]:
@@ -158,20 +164,20 @@ def _regressed(error: np.ndarray, logs: np.ndarray, start: np.ndarray, weights: 
         loss = np.log(scaled.sum()) + weights @ expected + pull / 2 * np.square(powers - start).sum()
         return loss, (weights - scaled / scaled.sum()) @ logs + pull * (powers - start)
 
-    return minimize(deviance, start, jac=True, bounds=[(0, _MOST_POWER)] * len(start)).x
+    return minimize(deviance, start, jac=True, bounds=[(0, _MAX_POWER)] * len(start)).x
 
 
-def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads:
+def _spreads(start: Spreads, kind: str, columns: Table, scores: Scores) -> Spreads:
     rows, sites = scores.labels, scores.sites
     # A trace shows the workspaces of its few ops. Only our own labels cover the libraries' choices.
     floor = sites["moved_bytes"] / 4
     predicted, measured = sites["predicted_workspace_bytes"], sites["workspace_bytes"]
-    needs = facts["own"][sites["label"]] & sites["learns_workspace"] & (predicted > floor)
+    needs = columns["own"][sites["label"]] & sites["learns_workspace"] & (predicted > floor)
     workspace_error = np.log((predicted + floor) / (measured + floor))
-    steps = facts["classes"][rows["label"], 0] != ""
+    steps = columns["classes"][rows["label"], 0] != ""
     peak = _bound(rows["peak_error"][steps], start.peak)
     return Spreads(
-        context=_bound(_context_errors(sites, facts["alone"][sites["label"]]), start.context),
+        context=_bound(_context_errors(sites, columns["alone"][sites["label"]]), start.context),
         peak=peak,
         reserved=_bound(rows["reserved_error"][steps], peak if kind == "cpu" else start.reserved),
         workspace=_bound(workspace_error[needs], start.workspace),
@@ -179,7 +185,7 @@ def _spreads(start: Spreads, kind: str, facts: Table, scores: Scores) -> Spreads
 
 
 def _context_errors(sites: Table, alone: np.ndarray) -> np.ndarray:
-    """What would be left of each step's error with its ops measured alone, where nearly all were."""
+    """The error that each step would keep if its ops were measured alone, where nearly all of them were."""
     timed = np.isfinite(sites["error"])
     known = dict(
         zip(sites["signature"][alone & timed].tolist(), sites["error"][alone & timed].tolist(), strict=True)

@@ -15,9 +15,9 @@ from lcm.datasets.own import labels_from_store
 from lcm.errors import LcmError
 
 _OPS_A_TABLE = {"gemm-*": 8000, "ops-linear-*": 2500, "ops-bmm-*": 2000, "ops-*": 500, "*": 2000}
-"""The public tables are dense samples of few kernels, so more rows teach no more. The first match counts."""
+"""The rows to sample from each table, by the first pattern that matches. More would teach nothing new."""
 _ONE_MODEL_IN = {"infer-*-pt240-*": 3, "infer-*-dynamo": 3, "train-amp-*": 2, "*": 1}
-"""These of timm's tables repeat the others' models, and reading all their graphs would double a rebuild."""
+"""Some of timm's tables repeat the others' models. They are thinned, which halves the time of a rebuild."""
 _LEAST_EVENT_MS = 0.15
 """Under this, much of what an event pair reads around one eager call is the host's time."""
 
@@ -45,7 +45,7 @@ def _by_table(counts: dict[str, int], table: str) -> int:
 
 
 def _is_sampled(label: Label) -> bool:
-    """By the model's name, so that the tables keep the same models and share their graphs."""
+    """The model's name decides, so that all tables keep the same models and share their graphs."""
     return label.alone or zlib.crc32(label.name.encode()) % _by_table(_ONE_MODEL_IN, label.table) == 0
 
 

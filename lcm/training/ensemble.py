@@ -5,7 +5,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +18,12 @@ from lcm.model.network import Gnn
 from lcm.training.calibrating import calibrated
 from lcm.training.covering import coverage_of
 from lcm.training.examples import Examples
-from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import Holdout, make_holdout
-from lcm.training.sampling import add_weights
+from lcm.training.loop import Hyperparameters
+from lcm.training.members import MemberTask, Report, train_members
+from lcm.training.minibatches import add_weights
 from lcm.training.scoring import Consultation, Scores, consult_on, score
 from lcm.training.transfer import Transfer
-from lcm.training.workers import MemberTask, Report, train_members
 
 MAIN = "member"
 NO_MESSAGES = "no-message-passing"
@@ -30,6 +32,8 @@ LEFT_OUT_GPUS = "left-out-gpus"
 
 @dataclass(frozen=True)
 class Trained:
+    """A bundle, with its scores on the labels that its members left out."""
+
     bundle: Bundle
     scores: Scores
     left_out: np.ndarray
@@ -42,10 +46,11 @@ class TrainingPlan:
     examples: Examples
     usable: np.ndarray
     """The labels that may be trained on. The others are only scored."""
-    recipe: Hyperparameters
+    hyperparameters: Hyperparameters
     left_out_gpus: Sequence[str] = ()
     """One more network is trained without these. It calibrates the intervals for GPUs without data."""
     ablation: bool = False
+    """Whether to train a second ensemble, without message passing."""
 
     @cached_property
     def data_hash(self) -> str:
@@ -57,21 +62,21 @@ class TrainingPlan:
         return digest.hexdigest()[:16]
 
     @cached_property
-    def strangers(self) -> np.ndarray:
-        """The labels of the left-out GPUs. There are none unless others remain to train on."""
+    def on_left_out_gpus(self) -> np.ndarray:
+        """The mask of the left-out GPUs' labels. It is empty if no others would remain to train on."""
         away = np.array([label.device.short_name in self.left_out_gpus for label in self.examples.labels])
         return away & self.usable & (self.usable & ~away).any()
 
     @property
     def network_count(self) -> int:
-        return self.recipe.folds * (1 + self.ablation) + bool(self.strangers.any())
+        return self.hyperparameters.folds * (1 + self.ablation) + bool(self.on_left_out_gpus.any())
 
 
-def claim(folder: Path, plan: TrainingPlan) -> None:
-    """Make `folder` this plan's, unless it holds the start of another."""
+def claim_folder(folder: Path, plan: TrainingPlan) -> None:
+    """Mark `folder` as this plan's. It is an error if it holds checkpoints of another plan."""
     identity = {
         "data": plan.data_hash,
-        "recipe": asdict(plan.recipe),
+        "recipe": asdict(plan.hyperparameters),
         "left_out_gpus": list(plan.left_out_gpus),
     }
     path = folder / "run.json"
@@ -87,57 +92,54 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     """The bundle and each of the plan's studies, by name."""
     examples, usable = plan.examples, plan.usable
     add_weights(examples)
-    holdout = make_holdout(examples, plan.recipe.folds, plan.recipe.seed, usable=usable)
-    jobs = _jobs(plan, holdout)
-    members = iter(
-        train_members(examples.batch, [job for own in jobs.values() for job in own], folder, workers, report)
-    )
+    holdout = make_holdout(examples, plan.hyperparameters.folds, plan.hyperparameters.seed, usable=usable)
+    tasks = _tasks(plan, holdout)
+    members = iter(train_members(examples.batch, list(chain(*tasks.values())), folder, workers, report))
     bundles: dict[str, Bundle] = {}
-    asked: dict[str, list[Consultation]] = {}
-    for name, own in jobs.items():
-        chosen = usable & ~plan.strangers if name == LEFT_OUT_GPUS else usable
+    consultations: dict[str, list[Consultation]] = {}
+    for name, own in tasks.items():
+        chosen = usable & ~plan.on_left_out_gpus if name == LEFT_OUT_GPUS else usable
         network, coverage = Gnn.join([next(members) for _ in own]), coverage_of(examples, chosen)
         bundle = Bundle(network, own[0].tokens, coverage, devices=examples.devices_of(chosen))
         if name == LEFT_OUT_GPUS:
-            # It is the first member but for those GPUs. Of their models it is asked only the unseen families.
+            # This is the first member without those GPUs, so it is tested on the first fold's families.
             bundles[name] = replace(
                 bundle, calibration=bundles[MAIN].fold_calibrations[0], family_folds=holdout.families
             )
-            unseen = plan.strangers & (holdout.left_out[0] | examples.batch.graphs["alone"])
-            asked[name] = consult_on(bundles[name], examples, unseen[None])
+            unseen = plan.on_left_out_gpus & (holdout.left_out[0] | examples.batch.graphs["alone"])
+            consultations[name] = consult_on(bundles[name], examples, unseen[None])
         else:
             bundle = replace(bundle, family_folds=holdout.families, op_folds=holdout.ops)
-            asked[name] = consult_on(bundle, examples, holdout.left_out, ~usable)
-            bundles[name] = calibrated(bundle, examples, usable, holdout.left_out, asked[name])
+            consultations[name] = consult_on(bundle, examples, holdout.left_out, ~usable)
+            bundles[name] = calibrated(bundle, examples, usable, holdout.left_out, consultations[name])
 
     trained = {}
-    if asked.get(LEFT_OUT_GPUS):
-        away = (bundles[LEFT_OUT_GPUS], examples, asked.pop(LEFT_OUT_GPUS))
+    if consultations.get(LEFT_OUT_GPUS):
+        away = (bundles[LEFT_OUT_GPUS], examples, consultations.pop(LEFT_OUT_GPUS))
         transfer = Transfer.measure(*away)
         bundles = {name: transfer.applied_to(bundle) for name, bundle in bundles.items()}
         trained[LEFT_OUT_GPUS] = Trained(bundles[LEFT_OUT_GPUS], transfer.scores(*away), holdout.left_out)
     for name, bundle in bundles.items():
-        if asked.get(name):
-            trained[name] = Trained(bundle, score(bundle, examples, asked[name]), holdout.left_out)
+        if consultations.get(name):
+            trained[name] = Trained(bundle, score(bundle, examples, consultations[name]), holdout.left_out)
     return trained
 
 
-def _jobs(plan: TrainingPlan, holdout: Holdout) -> dict[str, list[MemberTask]]:
-    def members(name: str, recipe: Hyperparameters, chosen: np.ndarray, folds: int) -> list[MemberTask]:
-        tokens, masks = plan.examples.tokens_of(chosen), chosen & ~holdout.left_out[:folds]
+def _tasks(plan: TrainingPlan, holdout: Holdout) -> dict[str, list[MemberTask]]:
+    folds = plan.hyperparameters.folds
+
+    def members(name: str, chosen: np.ndarray, count: int, **changes: Any) -> list[MemberTask]:
+        tokens, masks = plan.examples.tokens_of(chosen), chosen & ~holdout.left_out[:count]
         if not (masks.any(1).all() and holdout.left_out.any()):
             raise LcmError("There are too few labels to train on some and test on others. Measure more.")
-        seed = recipe.seed * recipe.folds
+        own, seed = replace(plan.hyperparameters, **changes), plan.hyperparameters.seed * folds
         return [
-            MemberTask(f"{name}-{fold}", recipe, seed + fold, seen, tokens) for fold, seen in enumerate(masks)
+            MemberTask(f"{name}-{fold}", own, seed + fold, seen, tokens) for fold, seen in enumerate(masks)
         ]
 
-    recipe = plan.recipe
-    jobs = {MAIN: members(MAIN, recipe, plan.usable, recipe.folds)}
-    if plan.strangers.any():
-        jobs[LEFT_OUT_GPUS] = members(LEFT_OUT_GPUS, recipe, plan.usable & ~plan.strangers, 1)
+    tasks = {MAIN: members(MAIN, plan.usable, folds)}
+    if plan.on_left_out_gpus.any():
+        tasks[LEFT_OUT_GPUS] = members(LEFT_OUT_GPUS, plan.usable & ~plan.on_left_out_gpus, 1)
     if plan.ablation:
-        jobs[NO_MESSAGES] = members(
-            NO_MESSAGES, replace(recipe, message_passing=False), plan.usable, recipe.folds
-        )
-    return jobs
+        tasks[NO_MESSAGES] = members(NO_MESSAGES, plan.usable, folds, message_passing=False)
+    return tasks

@@ -18,15 +18,15 @@ from lcm.training.calibrating import FEWEST_ERRORS, calibrated
 from lcm.training.covering import compiled_classes, coverage_of, well_covered
 from lcm.training.ensemble import MAIN, Trained
 from lcm.training.examples import Examples
-from lcm.training.fitting import Hyperparameters, fit
 from lcm.training.holdout import SHARED, Holdout, make_holdout
-from lcm.training.sampling import add_weights
+from lcm.training.loop import Hyperparameters, fit
+from lcm.training.members import Report
+from lcm.training.minibatches import add_weights
 from lcm.training.scoring import consult_on, score
-from lcm.training.workers import Report
 
 BEFORE = "before"
 
-RECIPE = Hyperparameters(
+HYPERPARAMETERS = Hyperparameters(
     steps=200,
     graphs_a_step=8,
     kernels_a_step=512,
@@ -37,63 +37,60 @@ RECIPE = Hyperparameters(
 """The shared weights move slowly, since they hold all that is known of the ops that a campaign lacks."""
 
 _ENOUGH_STEPS = 2.0
-"""A group of ops counts as measured once it has made up the time of so many whole steps."""
+"""A group of ops counts as measured once its shares of the steps' times add up to this."""
 
 
-def finetune(base: Bundle, examples: Examples, recipe: Hyperparameters, report: Report) -> dict[str, Trained]:
+def finetune(
+    base: Bundle, examples: Examples, hyperparameters: Hyperparameters, report: Report
+) -> dict[str, Trained]:
     """The new bundle, and `base` under the name BEFORE, each scored on the same left-out labels."""
     everything = np.ones(len(examples.labels), bool)
     devices = examples.devices_of(everything)
     for device in devices:
-        if (
-            base.for_device(device) is not base
-        ):  # its members would be tested on labels that they have learned
+        if base.for_device(device) is not base:  # Its members would be tested on labels that they learned.
             raise LcmError(
                 f"This bundle is fine-tuned for {device} already. Start from the one that it came from, "
                 "with all your measurements."
             )
     add_weights(examples)
-    tokens = (
-        *base.tokens,
-        *(each for each in examples.tokens_of(everything)[1:] if each not in base.token_ids),
-    )
-    holdout, members = _holdout(base, examples, recipe.seed), []
+    new_tokens = [each for each in examples.tokens_of(everything)[1:] if each not in base.token_ids]
+    tokens = (*base.tokens, *new_tokens)
+    seed = hyperparameters.seed
+    holdout, members = _holdout(base, examples, seed), []
     for fold, left_out in enumerate(holdout.left_out):
         network = _grown(base.network.member(fold), len(tokens))
         if not left_out.all():
-            report(
-                f"{MAIN}-{fold}",
-                fit(network, examples.batch, ~left_out, id_lookup(tokens), recipe, recipe.seed + fold),
-            )
+            curve = fit(network, examples.batch, ~left_out, id_lookup(tokens), hyperparameters, seed + fold)
+            report(f"{MAIN}-{fold}", curve)
         members.append(network.half().float())
 
-    # A step whose own family was trained on says nothing of other models.
-    telling = np.array(
+    # The error on a step whose own family was trained on says nothing about other models.
+    informative = np.array(
         [each.alone or holdout.families.get(each.family) != SHARED for each in examples.labels]
     )
     general = {name: line for name, line in base.calibration.steps.items() if name.count("/") == 1}
     tuned = Bundle(
         network=Gnn.join(members),
         tokens=tokens,
-        coverage=_coverage(base.coverage, examples, telling & holdout.left_out.any(0)),
+        coverage=_coverage(base.coverage, examples, informative & holdout.left_out.any(0)),
         calibration=replace(base.calibration, steps=general),
         devices=devices,
         family_folds=holdout.families,
         op_folds=holdout.ops,
     )
-    asked = consult_on(tuned, examples, holdout.left_out)
-    if telling.any():
-        tuned = calibrated(tuned, examples, telling, holdout.left_out, asked)
+    consultations = consult_on(tuned, examples, holdout.left_out)
+    if informative.any():
+        tuned = calibrated(tuned, examples, informative, holdout.left_out, consultations)
     before = score(base, examples, consult_on(base, examples, holdout.left_out))
     bundle = replace(base, tuned=(*base.tuned, tuned))
     return {
-        MAIN: Trained(bundle, score(tuned, examples, asked), holdout.left_out),
+        MAIN: Trained(bundle, score(tuned, examples, consultations), holdout.left_out),
         BEFORE: Trained(base, before, holdout.left_out),
     }
 
 
 def _holdout(base: Bundle, examples: Examples, seed: int) -> Holdout:
-    """By family where there are enough of them, and otherwise label by label."""
+    """Leave out whole families if there is one for each fold, and otherwise single labels."""
     names = sorted({label.family for label in examples.labels if not label.alone})
     if len(names) >= base.folds:
         families = {name: base.family_folds.get(name, index % base.folds) for index, name in enumerate(names)}
@@ -111,7 +108,7 @@ def _grown(member: Gnn, token_count: int) -> Gnn:
 
 
 def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Coverage:
-    """Every weight has moved, so of these devices only what the `checked` labels cover counts as known."""
+    """Every weight has changed, so on these devices only what the `checked` labels cover counts as known."""
     batch, own = examples.batch, coverage_of(examples, np.ones_like(checked))
     keys = [f"/device/{device_key(device)}/" for device in examples.devices_of(np.ones_like(checked))]
     moved = {token for token in before.supported if any(key in token for key in keys)}
@@ -121,9 +118,8 @@ def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Cove
     steps = checked & ~batch.graphs["alone"]
     shares = time_ms / np.bincount(graph, time_ms)[graph] * steps[graph] * (steps.sum() >= FEWEST_ERRORS)
     evidence: dict[str, float] = {}
-    for tokens, share in zip(
-        batch.groups, np.bincount(batch.ops["group"][batch.site_ops], shares), strict=False
-    ):
+    by_group = np.bincount(batch.ops["group"][batch.site_ops], shares)
+    for tokens, share in zip(batch.groups, by_group, strict=False):
         evidence[tokens.device] = evidence.get(tokens.device, 0.0) + share
     summed = {token for token, share in evidence.items() if round(share, 6) >= _ENOUGH_STEPS}
     sizes_ms = {

@@ -1,4 +1,4 @@
-"""Which labels each member never sees."""
+"""Choosing the labels that each member of the ensemble never sees, and is tested on."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from lcm.training.examples import Examples
 
 GRID_SOURCE = "aiconfigurator"
 SHARED = -1
-"""In place of a fold: every member is trained on it."""
+"""The fold of a label that every member is trained on."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Holdout:
     families: dict[str, int]
     ops: OpFolds
     left_out: np.ndarray
-    """(folds, labels): what each member never sees, and is scored on."""
+    """A (folds, labels) mask of the labels that each member never sees, and is scored on."""
 
 
 def make_holdout(
@@ -31,7 +31,7 @@ def make_holdout(
     usable: np.ndarray | None = None,
     op_folds: OpFolds | None = None,
 ) -> Holdout:
-    """Whole models go by family, grids of ops by size, and other ops by signature.
+    """Assign folds: to whole models by family, to grids of ops by size, and to other ops by signature.
 
     An op that was also measured inside a model goes with that model's family, so that a left-out model's
     ops are left out too. If families of several folds have it, it is always trained on. A family that
@@ -65,7 +65,7 @@ def make_holdout(
 
 
 def _own_signatures(examples: Examples) -> np.ndarray:
-    """For each label, that of the op that leads its first call."""
+    """For each label, the signature of the main op of its first call."""
     batch = examples.batch
     leads = np.flatnonzero(batch.sites["leads"])
     return batch.ops["signature"][batch.site_ops[leads[np.searchsorted(leads, batch.graphs["first_site"])]]]

@@ -9,7 +9,7 @@ from lcm.model.batch import Batch
 from lcm.model.inputs import Inputs
 from lcm.model.network import Output, cached_share, pace_ms
 from lcm.training.kernels import NO_FAMILY
-from lcm.training.sampling import Minibatch
+from lcm.training.minibatches import Minibatch
 
 WEIGHTS = {
     "kernel": 1.0,

@@ -1,4 +1,4 @@
-"""A training run's record in mlflow. Losing the server costs the record, never the run."""
+"""Logging a training run to mlflow. If the server is lost, training goes on without it."""
 
 import re
 import tempfile
@@ -14,23 +14,23 @@ from lcm.model.bundle import Bundle
 from lcm.training.evaluation.display import as_text, plots
 from lcm.training.evaluation.figures import Figures
 from lcm.training.examples import Examples
-from lcm.training.fitting import Curve
+from lcm.training.loop import Curve
 from lcm.training.scoring import Scores
 
 EXPERIMENT = "lcm"
 
 
 class Tracker:
-    """Records nothing. It is what `--no-tracking` uses, and the interface of those that do."""
+    """Records nothing. It is what `--no-tracking` uses, and the base class of the trackers that do."""
 
     def start(self, parameters: Mapping[str, Any], folder: Path) -> None:
         """Begin the run, or go on with the one that `folder` remembers."""
 
     def curve(self, name: str, curve: Curve) -> None:
-        """The whole curve so far."""
+        """Log a member's losses. `curve` holds all of them so far, and not only the new ones."""
 
     def finish(self, bundle: Bundle, figures: Figures, examples: Examples, scores: Scores) -> str | None:
-        """The bundle's URI, if it was recorded."""
+        """Log the results, and return the bundle's URI if it was recorded."""
         return None
 
     def abandon(self) -> None:
@@ -54,15 +54,15 @@ class MlflowTracker(Tracker):
     def start(self, parameters: Mapping[str, Any], folder: Path) -> None:
         from mlflow.entities import Param
 
-        memory = folder / "mlflow-run"
-        with self._surviving():
-            earlier = memory.read_text() if memory.exists() else ""
+        run_file = folder / "mlflow-run"
+        with self._warning_on_failure():
+            earlier = run_file.read_text() if run_file.exists() else ""
             if earlier.isalnum() and self._client.search_runs([self._experiment], f"run_id = '{earlier}'"):
                 self._run = earlier
                 self._client.update_run(earlier, "RUNNING")
             else:
                 self._run = self._client.create_run(self._experiment).info.run_id
-                write_atomically(memory, self._run)
+                write_atomically(run_file, self._run)
                 self._client.log_batch(self._run, params=[Param(k, str(v)) for k, v in parameters.items()])
 
     def curve(self, name: str, curve: Curve) -> None:
@@ -84,7 +84,7 @@ class MlflowTracker(Tracker):
         )
         if self._lost:
             return None
-        with self._surviving(), tempfile.TemporaryDirectory() as scratch:
+        with self._warning_on_failure(), tempfile.TemporaryDirectory() as scratch:
             self._client.set_tag(self._run, "bundle_hash", bundle.hash)
             self._client.log_text(self._run, as_text(figures), "figures.txt")
             self._client.log_dict(self._run, figures, "figures.json")
@@ -98,7 +98,7 @@ class MlflowTracker(Tracker):
 
     def abandon(self) -> None:
         if self._run and not self._lost:
-            with self._surviving():
+            with self._warning_on_failure():
                 self._client.set_terminated(self._run, "KILLED")
 
     def _log(self, metrics: list[tuple[str, float, int]]) -> None:
@@ -107,13 +107,13 @@ class MlflowTracker(Tracker):
 
         if metrics and not self._lost:
             now = get_current_time_millis()
-            with self._surviving():
+            with self._warning_on_failure():
                 self._client.log_batch(
                     self._run, [Metric(_key(name), value, now, step) for name, value, step in metrics]
                 )
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # as above

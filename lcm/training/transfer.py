@@ -14,7 +14,8 @@ from lcm.training.calibrating import FEWEST_ERRORS, device_errors, needed_wideni
 from lcm.training.examples import Examples
 from lcm.training.scoring import Consultation, Scores, score
 
-# A few GPUs cannot show how far the next one may differ, so these never narrow further.
+# The least spread to add for a GPU whose architecture has data (a sibling), and for any other (a stranger).
+# A few GPUs cannot show how far the next one may differ.
 _LEAST = {"sibling": 0.07, "stranger": 0.15}
 _WHOLE_STEPS = ""
 _LONG_MS = 0.05
@@ -25,26 +26,25 @@ _BIAS_TO_SPREAD = 1.3
 @dataclass(frozen=True)
 class Transfer:
     needs: dict[tuple[str, str, str], dict[str, float]]
-    """By (level, expert, "op" or "step") and then by device, the spread that had to be added."""
+    """The spread that had to be added, by (level, expert, "op" or "step") and then by device."""
 
     @staticmethod
-    def measure(bundle: Bundle, examples: Examples, asked: Sequence[Consultation]) -> "Transfer":
-        """`asked` holds only devices that `bundle` never saw."""
+    def measure(bundle: Bundle, examples: Examples, consultations: Sequence[Consultation]) -> "Transfer":
+        """`consultations` holds only devices that `bundle` never saw."""
         unwidened = {
             f"{level}/{expert}/{use}": 0.0 for level in _LEAST for expert in EXPERTS for use in ("op", "step")
         }
-        scores = score(_widened(bundle, unwidened), examples, asked)
+        scores = score(_widened(bundle, unwidened), examples, consultations)
         known = {device.compute_capability for device in bundle.devices}
         names = np.array([label.device.name for label in examples.labels])
         needs: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
-        for device in {examples.labels[each.labels[0]].device for each in asked}:
+        for device in {examples.labels[each.labels[0]].device for each in consultations}:
             level = "sibling" if device.compute_capability in known else "stranger"
             own = scores.of(names == device.name)
             rows = select(own.labels, ~examples.batch.graphs["alone"][own.labels["label"]])
             if (timed := np.isfinite(error := device_errors(rows))).sum() >= FEWEST_ERRORS:
-                needs[level, _WHOLE_STEPS, "step"][device.name] = needed_widening(
-                    error[timed], rows["spread"][timed]
-                )
+                widening = needed_widening(error[timed], rows["spread"][timed])
+                needs[level, _WHOLE_STEPS, "step"][device.name] = widening
             for index, expert in enumerate(EXPERTS):
                 sites = select(own.sites, (own.sites["expert"] == index) & np.isfinite(own.sites["error"]))
                 if len(sites["error"]) >= FEWEST_ERRORS:
@@ -55,7 +55,10 @@ class Transfer:
         return Transfer(dict(needs))
 
     def applied_to(self, bundle: Bundle, without: str = "") -> Bundle:
-        """Each gets the widest need of the GPUs. An expert that none checks gets the others' widest."""
+        """Widen each expert by the most that any GPU needed, apart from the one named `without`.
+
+        An expert that no GPU has labels for takes the most that any other expert needed.
+        """
 
         def found(level: str, experts: Sequence[str], use: str) -> list[float]:
             by_device = (self.needs.get((level, expert, use), {}) for expert in experts)
@@ -72,10 +75,10 @@ class Transfer:
                     )
         return _widened(bundle, widths)
 
-    def scores(self, bundle: Bundle, examples: Examples, asked: Sequence[Consultation]) -> Scores:
+    def scores(self, bundle: Bundle, examples: Examples, consultations: Sequence[Consultation]) -> Scores:
         """Each GPU's scores, with intervals that the other GPUs calibrated."""
         by_name = defaultdict(list)
-        for each in asked:
+        for each in consultations:
             by_name[examples.labels[each.labels[0]].device.name].append(each)
         return Scores.join(
             [score(self.applied_to(bundle, name), examples, own) for name, own in by_name.items()]

@@ -11,13 +11,15 @@ from lcm.model.bundle import load_bundle, shipped
 from lcm.model.forecaster import Forecaster
 from lcm.training.ensemble import MAIN
 from lcm.training.examples import make_examples
-from lcm.training.finetuning import RECIPE, finetune
+from lcm.training.finetuning import HYPERPARAMETERS, finetune
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def tune(base, labels, steps):
-    return finetune(base, make_examples(labels), replace(RECIPE, steps=steps), lambda *_: None)[MAIN].bundle
+    return finetune(base, make_examples(labels), replace(HYPERPARAMETERS, steps=steps), lambda *_: None)[
+        MAIN
+    ].bundle
 
 
 def test_fine_tuning_learns_a_new_gpu_and_changes_no_other(made_up_labels, tmp_path):

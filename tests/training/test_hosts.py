@@ -13,7 +13,7 @@ from lcm.model.forecaster import Forecaster
 from lcm.store.record import Kernel
 from lcm.training.ensemble import MAIN, TrainingPlan, train
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Hyperparameters
+from lcm.training.loop import Hyperparameters
 
 H100 = resolve_device("h100")
 HOST_MS = {"aten.addmm": 0.12, "aten.tanh": 0.03, "aten.t": 0.01}

@@ -16,8 +16,8 @@ from lcm.model.network import FAMILIES
 from lcm.store.record import Kernel
 from lcm.training import objective
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Hyperparameters, fit, new_network, shape_of
-from lcm.training.sampling import add_weights
+from lcm.training.loop import Hyperparameters, fit, new_network, shape_of
+from lcm.training.minibatches import add_weights
 
 RECIPE = Hyperparameters(steps=140, width=16, learning_rate=0.03, token_learning_rate=0.03)
 SIZES = np.arange(4, 20)

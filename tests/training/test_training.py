@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -16,11 +17,10 @@ from lcm.model.forecaster import Forecaster
 from lcm.model.inputs import inputs_of
 from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan, train
 from lcm.training.examples import make_examples
-from lcm.training.fitting import Hyperparameters
 from lcm.training.holdout import make_holdout
-from lcm.training.propagation import Propagation
-from lcm.training.runs import unfinished_folder
+from lcm.training.loop import Hyperparameters, Propagation
 from lcm.training.scoring import consult_on, score
+from lcm.training.training_run import unfinished_folder
 
 SMALL = ("--steps", "100", "--folds", "2", "--width", "16", "--no-tracking")
 TINY = Hyperparameters(steps=10, folds=2, width=8)
@@ -69,6 +69,23 @@ def test_a_killed_run_goes_on_in_workers_to_the_same_bundle(trained, made_up_dat
     subprocess.run(command(made_up_data, out, "--jobs", "2"), check=True, env=one_thread)
     assert load_bundle(out).hash == load_bundle(trained).hash
     assert not unfinished_folder(out).exists()
+
+
+@pytest.mark.parametrize("killed", ["a worker", "the parent"])
+def test_no_worker_outlives_its_run(made_up_data, tmp_path, killed):
+    out = tmp_path / "bundle"
+    long_run = command(made_up_data, out, "--jobs", "2", "--steps", "2000")
+    checkpoints = [unfinished_folder(out) / f"member-{n}.checkpoint.safetensors" for n in (0, 1)]
+    with psutil.Popen(long_run, stderr=subprocess.PIPE, text=True) as run:
+        while not all(path.exists() for path in checkpoints) and run.poll() is None:
+            time.sleep(0.05)
+        workers = [child for child in run.children() if "spawn_main" in " ".join(child.cmdline())]
+        assert len(workers) == 2
+        (run if killed == "the parent" else workers[0]).kill()
+        _, errors = run.communicate(timeout=60)  # It returns once the workers have closed stderr too.
+    assert not list(checkpoints[0].parent.glob("member-?.safetensors"))
+    if killed == "a worker":
+        assert (run.returncode, "Run it again to go on" in errors, "Traceback" in errors) == (1, True, False)
 
 
 def test_a_bundle_is_never_overwritten(trained, made_up_data, cli):

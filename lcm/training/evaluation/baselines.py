@@ -54,19 +54,16 @@ def baseline_errors(
             # It learns each factor's distance from the common one, or a rare kernel's would run wild.
             ridge = Ridge(_RIDGE, fit_intercept=False).fit(shares, 1 - common * shares.sum(1))
             predicted[PER_OP][folds == fold] = by_variant[test] @ (common + ridge.coef_).clip(0.05)
-    return {
-        name: np.log(values / measured[rows])
-        for name, values in ({ROOFLINE: roofline[rows]} | predicted).items()
-    }
+    predicted = {ROOFLINE: roofline[rows]} | predicted
+    return {name: np.log(values / measured[rows]) for name, values in predicted.items()}
 
 
 def peak_errors(label: Label) -> tuple[float, float]:
     """log(replayed / measured), without any workspaces and with those that the rules give."""
     graph, device = costed_graph(label), label.device
     bare, ruled = (replay(graph, device, each).peak_bytes for each in (None, workspace_priors(graph, device)))
-    return np.log(bare / (label.peak_memory_bytes or np.nan)), np.log(
-        ruled / (label.peak_memory_bytes or np.nan)
-    )
+    measured = label.peak_memory_bytes or np.nan
+    return np.log(bare / measured), np.log(ruled / measured)
 
 
 def _rooflines_by_variant(batch: Batch) -> np.ndarray:
@@ -88,12 +85,8 @@ def _eager_ms(examples: Examples, compiled: np.ndarray) -> np.ndarray:
 
     def key(index: int) -> tuple[object, ...]:
         label = examples.labels[index]
-        return (
-            label.name,
-            label.device.name,
-            label.torch_version,
-            round(graphs["input_bytes"][index] / samples[index]),
-        )
+        sample_bytes = round(graphs["input_bytes"][index] / samples[index])
+        return label.name, label.device.name, label.torch_version, sample_bytes
 
     eager = {
         key(index): graphs["time_ms"][index] / samples[index]

@@ -28,15 +28,15 @@ def evaluate(bundle: Bundle | BundleV1, examples: Examples, manifest: Manifest) 
             examples, bundle.folds, bundle.seed, owner.family_folds, usable & own, owner.op_folds
         )
         new = np.array([not label.alone and label.family not in owner.family_folds for label in labels])
-        if asked := consult_on(owner, examples, folds.left_out, own & (~usable | new)):
-            parts.append(score(owner, examples, asked))
+        if consultations := consult_on(owner, examples, folds.left_out, own & (~usable | new)):
+            parts.append(score(owner, examples, consultations))
         left_out |= folds.left_out
     figures = figures_of(examples, Scores.join(parts), manifest, left_out)
     return with_studies(figures, bundle.provenance.get("studies", {}))
 
 
 def _version_1_scores(bundle: BundleV1, examples: Examples) -> Scores:
-    """Of whole graphs only, since the code that told which single ops it left out is gone."""
+    """Only whole graphs are scored, since such a bundle does not record which single ops it left out."""
     labels, steps, timed, chosen = examples.labels, [], {}, []
     for index, label in enumerate(labels):
         if not label.alone and (view := bundle.without(label.family)):

@@ -58,12 +58,8 @@ def plots(examples: Examples, scores: Scores) -> dict[str, "Figure"]:
 
 
 def _table(title: str, rows: list[Row], columns: list[str]) -> str:
-    return table(
-        [
-            [title, *columns],
-            *([row["test"], *(_cell(name, row.get(name)) for name in columns)] for row in rows),
-        ]
-    )
+    body = [[row["test"], *(_cell(name, row.get(name)) for name in columns)] for row in rows]
+    return table([[title, *columns], *body])
 
 
 def _cell(column: str, value: object) -> str:

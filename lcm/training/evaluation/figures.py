@@ -25,14 +25,8 @@ TIME, KERNELS, OPS = "time", "sum of the kernels", "ops in context"
 MEMORY, WORKSPACES, PICKS = "peak memory", "workspaces", "first pick"
 
 DEVICE_BOUND = 0.8
-"""The share of a step that its kernels fill, from which on it counts as the device's."""
-_OP_CLASSES = {
-    "matmuls": "matmul",
-    "convolutions": "convolution",
-    "attention": "attention",
-    "norms": "norm",
-    "pools": "pool",
-}
+"""A step counts as bound by the device if its kernels fill at least this share of it."""
+_OP_KINDS = ("matmul", "convolution", "attention", "norm", "pool")
 _PEAK_BASELINES = ("replay alone", "replay + formulas")
 _RANDOM_SETS, _SET_SIZE = 100, 20
 
@@ -40,12 +34,12 @@ _RANDOM_SETS, _SET_SIZE = 100, 20
 def figures_of(
     examples: Examples, scores: Scores, manifest: Manifest, left_out: np.ndarray | None = None
 ) -> Figures:
-    """With `left_out`, the baselines are fitted too."""
+    """The tables of errors for these scores. Given the mask `left_out`, the baselines are fitted too."""
     labels, graphs, index = examples.labels, examples.batch.graphs, scores.labels["label"]
     suites = np.array([suite_of(label) for label in labels])
     families = np.array([label.family for label in labels])
-    # The rows that did not shape the design.
-    fresh = np.where(
+    # The labels of the test families, whose errors were never looked at while the model was designed.
+    untouched = np.where(
         [each.source == "own" and each.device.kind != "cpu" for each in labels],
         np.isin(families, manifest.test_families),
         np.char.startswith(suites, "timm") & ~np.isin(families, manifest.tuned_on),
@@ -70,7 +64,7 @@ def figures_of(
     def split(name: str, table: Table) -> Iterator[tuple[str, Table]]:
         if len(table["label"]):
             yield name, table
-            if 0 < (test := fresh[table["label"]]).mean() < 1:
+            if 0 < (test := untouched[table["label"]]).mean() < 1:
                 yield f"{name}: test families", select(table, test)
 
     figures: Figures = defaultdict(list)
@@ -92,7 +86,8 @@ def figures_of(
             ]
             figures[PICKS] += _pick_rows(examples, timed) if suite == TIMM_EAGER else []
         figures[OPS] += [_op_row(*each) for each in split(suite, calls)]
-        for name, kind in _OP_CLASSES.items() if suite.startswith("own GPU") else ():
+        for kind in _OP_KINDS if suite.startswith("own GPU") else ():
+            name = kind if kind == "attention" else f"{kind}s"
             chosen = select(calls, calls["kind"] == kind)
             figures[OPS] += [_op_row(*each) for each in split(f"{suite}, {name}", chosen)]
         if (measured := np.isfinite(sites["workspace_bytes"])).any():
@@ -131,14 +126,8 @@ def percent_error(log_error: np.ndarray) -> np.ndarray:
 def _summary(name: str, log_error: np.ndarray) -> Row:
     error = percent_error(log_error)
     median, high = np.quantile(error, [0.5, 0.95]).tolist()
-    return {
-        "test": name,
-        "rows": len(error),
-        "mean": float(error.mean()),
-        "median": median,
-        "p95": high,
-        "worst": float(error.max()),
-    }
+    mean, worst = float(error.mean()), float(error.max())
+    return {"test": name, "rows": len(error), "mean": mean, "median": median, "p95": high, "worst": worst}
 
 
 def _mean(log_error: np.ndarray) -> float | None:
@@ -196,7 +185,7 @@ def _workspace_row(name: str, ops: Table) -> Row:
 
 
 def _pick_rows(examples: Examples, rows: Table) -> list[Row]:
-    """How much slower, for each sample, the model that is picked is than the truly fastest."""
+    """How much slower per sample the model that is predicted fastest is than the one that really is."""
     samples, devices = examples.batch.graphs["samples"][rows["label"]], rows["device"]
     measured, random = rows["measured_ms"] / samples, np.random.default_rng(0)
     sets: dict[str, list[np.ndarray]] = {"within a family": [], f"{_SET_SIZE} models at random": []}
@@ -221,7 +210,7 @@ def _pick_rows(examples: Examples, rows: Table) -> list[Row]:
 
 
 def _baselines(examples: Examples, rows: Table, left_out: np.ndarray) -> Table:
-    """Each is fitted to each table and device apart, which favours it."""
+    """The baselines' errors. Each is fitted separately to each table and device, which favours it."""
     labels = [examples.labels[index] for index in rows["label"]]
     tables = np.array(
         [f"{suite_of(each)} {each.device.name} {'' if each.alone else each.table}" for each in labels]
@@ -229,8 +218,7 @@ def _baselines(examples: Examples, rows: Table, left_out: np.ndarray) -> Table:
     found: Table = defaultdict(lambda: np.full(len(labels), np.nan))
     for table in np.unique(tables):
         chosen = tables == table
-        for name, errors in baseline_errors(
-            examples, rows["label"][chosen], rows["fold"][chosen], left_out
-        ).items():
+        by_name = baseline_errors(examples, rows["label"][chosen], rows["fold"][chosen], left_out)
+        for name, errors in by_name.items():
             found[name][chosen] = errors
     return dict(found)

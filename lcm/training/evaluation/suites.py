@@ -6,10 +6,7 @@ from lcm.model.setting import era_of
 TIMM_EAGER = "timm, eager inference"
 TIMM_COMPILED = "timm, compiled inference"
 
-_NAMES = {
-    "gpu-benchmark": "torchvision at batch 12",
-    "pepr": "PePR training",
-}
+_NAMES = {"gpu-benchmark": "torchvision at batch 12", "pepr": "PePR training"}
 
 
 def suite_of(label: Label) -> str:

@@ -1,4 +1,4 @@
-"""What one step of training draws: single kernels with a label each, and whole graphs with their sums."""
+"""Drawing the minibatch of a training step: kernels that were timed singly, and graphs timed as a whole."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,10 +10,10 @@ from lcm.model.batch import Batch
 from lcm.model.setting import EXPERTS, era_of
 from lcm.training.examples import Examples
 
-# Our own GPU labels are of torch's kernels as programs call them. NeuSight's sample a few kernels.
-_WORTH = {"own": 5.0, "neusight": 1.3, "aiconfigurator": 1.3}
-_CPU_WORTH = 0.2
-_EXPERT_WORTH = {"convolution": 2.0, "attention": 2.0}
+# Our own labels count most: they cover torch's kernels as programs call them, and the others only a few.
+_SOURCE_WEIGHTS = {"own": 5.0, "neusight": 1.3, "aiconfigurator": 1.3}
+_CPU_WEIGHT = 0.2
+_EXPERT_WEIGHTS = {"convolution": 2.0, "attention": 2.0}
 
 
 class Minibatch(NamedTuple):
@@ -29,19 +29,16 @@ def add_weights(examples: Examples) -> None:
     """
     batch, labels = examples.batch, examples.labels
     graph, timed = batch.site_graphs, np.isfinite(batch.sites["time_ms"])
-    worth = np.array([_worth(label) for label in labels])
+    factor = np.array([_label_weight(label) for label in labels])
     # Within a step, a kernel with a hundred times the time counts ten times as much.
     weight = np.sqrt(np.where(timed, batch.sites["time_ms"] * batch.sites["repeats"], 0))
     count = np.bincount(graph, timed)
     weight *= (count**0.75 / np.bincount(graph, weight).clip(1e-9))[graph]
-    weight *= np.array([_EXPERT_WORTH.get(name, 1.0) for name in EXPERTS])[
-        batch.ops["expert"][batch.site_ops]
-    ]
-    _, kind = np.unique(
-        [f"{each.source} {each.device.kind} {each.alone} {each.is_sweep}" for each in labels],
-        return_inverse=True,
-    )
-    scale = worth * (np.sqrt(np.bincount(kind, count)) / np.bincount(kind[graph], weight).clip(1e-9))[kind]
+    by_expert = np.array([_EXPERT_WEIGHTS.get(name, 1.0) for name in EXPERTS])
+    weight *= by_expert[batch.ops["expert"][batch.site_ops]]
+    kinds = [f"{each.source} {each.device.kind} {each.alone} {each.is_sweep}" for each in labels]
+    _, kind = np.unique(kinds, return_inverse=True)
+    scale = factor * (np.sqrt(np.bincount(kind, count)) / np.bincount(kind[graph], weight).clip(1e-9))[kind]
     batch.sites["weight"] = weight * scale[graph]
 
     has_sum = np.isfinite(batch.graphs["device_ms"]) | np.isfinite(batch.graphs["kernels_ms"])
@@ -68,21 +65,14 @@ class MinibatchSampler:
         )
 
 
-def _worth(label: Label) -> float:
-    return _WORTH.get(label.source, 1.0) * (_CPU_WORTH if label.device.kind == "cpu" else 1)
+def _label_weight(label: Label) -> float:
+    return _SOURCE_WEIGHTS.get(label.source, 1.0) * (_CPU_WEIGHT if label.device.kind == "cpu" else 1)
 
 
 def _graph_weights(labels: list[Label]) -> list[float]:
     kinds = [
-        (
-            each.source,
-            each.device.kind,
-            each.alone,
-            each.step.train,
-            each.step.compile,
-            era_of(each.torch_version),
-        )
-        for each in labels
+        (it.source, it.device.kind, it.alone, it.step.train, it.step.compile, era_of(it.torch_version))
+        for it in labels
     ]
     families = [(kind, label.family) for kind, label in zip(kinds, labels, strict=True)]
     kind_sizes, family_sizes = Counter(kinds), Counter(families)
@@ -93,7 +83,7 @@ def _graph_weights(labels: list[Label]) -> list[float]:
     for label, kind, family in zip(labels, kinds, families, strict=True):
         # Compiled tables and old ones of inference repeat the others' models. A sweep's sum says nothing new.
         repeats = kind[-1] and not label.step.train
-        worth = (0.6 if label.step.compile else 1) * (0.4 if repeats else 1) * (not label.is_sweep)
-        worth *= _CPU_WORTH if label.device.kind == "cpu" else 1
-        weights.append(worth * kind_sizes[kind] ** 0.5 / totals[kind] / family_sizes[family] ** 0.5)
+        factor = (0.6 if label.step.compile else 1) * (0.4 if repeats else 1) * (not label.is_sweep)
+        factor *= _CPU_WEIGHT if label.device.kind == "cpu" else 1
+        weights.append(factor * kind_sizes[kind] ** 0.5 / totals[kind] / family_sizes[family] ** 0.5)
     return weights

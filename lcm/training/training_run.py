@@ -6,12 +6,12 @@ from pathlib import Path
 
 from lcm.datasets.manifest import Manifest
 from lcm.model.bundle import Bundle
-from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan, claim, train
+from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan, claim_folder, train
 from lcm.training.evaluation.figures import Figures, figures_of, with_studies
 from lcm.training.finetuning import finetune
-from lcm.training.fitting import Curve
+from lcm.training.loop import Curve
+from lcm.training.members import Report
 from lcm.training.tracking import Tracker
-from lcm.training.workers import Report
 
 
 def unfinished_folder(out: Path) -> Path:
@@ -31,9 +31,10 @@ def run_training(
     """Train, or fine-tune `base`, and write the bundle. Returns its figures and its mlflow URI."""
     folder = unfinished_folder(out)
     examples = plan.examples.only(plan.usable) if base else plan.examples
-    claim(folder, plan)
+    claim_folder(folder, plan)
     parameters = {"data_hash": plan.data_hash, "labels": int(plan.usable.sum()), "base": base and base.hash}
-    tracker.start(asdict(plan.recipe) | parameters, folder)
+    hyperparameters = asdict(plan.hyperparameters)
+    tracker.start(hyperparameters | parameters, folder)
 
     def report_both(name: str, curve: Curve) -> None:
         tracker.curve(name, curve)
@@ -41,13 +42,13 @@ def run_training(
 
     try:
         if base:
-            trained = finetune(base, examples, plan.recipe, report_both)
+            trained = finetune(base, examples, plan.hyperparameters, report_both)
         else:
             trained = train(plan, folder, workers, report_both)
         main = trained.pop(MAIN)
         studies = {name: figures_of(examples, study.scores, manifest) for name, study in trained.items()}
         figures = with_studies(figures_of(examples, main.scores, manifest, main.left_out), studies)
-        provenance = parameters | {"recipe": asdict(plan.recipe), "figures": figures, "studies": studies}
+        provenance = parameters | {"recipe": hyperparameters, "figures": figures, "studies": studies}
         bundle = replace(main.bundle, provenance=provenance)
         bundle.save(out)
     except BaseException:

@@ -1,7 +1,8 @@
-"""Training one member: the loop, its checkpoints, and what it measures of its own embeddings."""
+"""The loop that trains one member of the ensemble, with its hyperparameters and its checkpoints."""
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,30 +12,34 @@ import safetensors
 import safetensors.torch
 import torch
 from sklearn.covariance import ledoit_wolf
+from torch import Tensor
 
 from lcm.errors import LcmError, first_line
 from lcm.files import write_atomically
 from lcm.model.batch import Batch
 from lcm.model.inputs import Inputs, inputs_of
-from lcm.model.network import Gnn, Shape
+from lcm.model.network import Gnn, Shape, message
 from lcm.model.setting import Tokens
 from lcm.training import objective
-from lcm.training.propagation import Propagation
-from lcm.training.sampling import MinibatchSampler
+from lcm.training.minibatches import MinibatchSampler
 from lcm.training.soap import Soap
 
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It calls torch.jit.script.
+    from torch_geometric.nn import MessagePassing
+
 Curve = list[dict[str, float]]
-Lookup = Callable[[Tokens], Sequence[int]]
+TokenLookup = Callable[[Tokens], Sequence[int]]
 
 CHECKPOINTS = 20
 
-# Steps without these tokens teach the shared weights to stand in for a device, version or op never seen.
+# The chance that each group of tokens is hidden. That teaches the shared weights to answer for a device, a
+# version of torch or an op that training never saw.
 _DROPOUT = (
     (0.08, ("device",)),
     (0.05, ("device", "chip")),
     (0.05, ("device", "chip", "architecture")),
     (0.05, ("op",)),
-    # Users ask without it. Much was measured only under an old torch, and must not be put down to that.
+    # Users ask about today's torch, so what was measured only under an old one must carry over to it.
     (0.4, ("era",)),
 )
 
@@ -58,14 +63,27 @@ class Hyperparameters:
     message_passing: bool = True
 
 
-def shape_of(batch: Batch, token_count: int, recipe: Hyperparameters) -> Shape:
+class Propagation(MessagePassing):
+    """Sums one member's messages on a bipartite graph, from the ops to the sites that they neighbour."""
+
+    def __init__(self) -> None:
+        super().__init__(aggr="sum")
+
+    def forward(self, senders: Tensor, sites: Tensor, index: Tensor, edges: Tensor) -> Tensor:
+        return self.propagate(index, x=(senders[0], sites[0]), edges=edges[0])[None]
+
+    def message(self, x_j: Tensor, x_i: Tensor, edges: Tensor) -> Tensor:
+        return message(x_j, x_i, edges)
+
+
+def shape_of(batch: Batch, token_count: int, hyperparameters: Hyperparameters) -> Shape:
     return Shape(
         features=batch.ops["features"].shape[1],
         summary_features=batch.ops["summary"].shape[1],
         tokens=token_count,
-        width=recipe.width,
-        depth=recipe.depth,
-        message_passing=recipe.message_passing,
+        width=hyperparameters.width,
+        depth=hyperparameters.depth,
+        message_passing=hyperparameters.message_passing,
     )
 
 
@@ -79,8 +97,8 @@ def fit(
     network: Gnn,
     batch: Batch,
     seen: np.ndarray,
-    ids_of: Lookup,
-    recipe: Hyperparameters,
+    ids_of: TokenLookup,
+    hyperparameters: Hyperparameters,
     seed: int,
     checkpoint: Path | None = None,
     report: Callable[[Curve], None] = lambda curve: None,
@@ -91,32 +109,32 @@ def fit(
     """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     network.to(device).requires_grad_().train()
-    optimizers = _optimizers(network, recipe)
+    optimizers = _optimizers(network, hyperparameters)
     curve = _restore(checkpoint, network, optimizers) if checkpoint and checkpoint.exists() else []
-    sample, propagate = (
-        MinibatchSampler(batch, seen, recipe.kernels_a_step, recipe.graphs_a_step),
-        Propagation(),
-    )
+    sample = MinibatchSampler(batch, seen, hyperparameters.kernels_a_step, hyperparameters.graphs_a_step)
+    propagate = Propagation()
     recent: dict[str, list[float]] = {}
-    for step in range(int(curve[-1]["step"]) if curve else 0, recipe.steps):
+    for step in range(int(curve[-1]["step"]) if curve else 0, hyperparameters.steps):
         random = np.random.default_rng([seed, step])
-        draw = sample(random)
-        inputs = inputs_of(batch, np.concatenate([draw.kernels, batch.sites_of(draw.graphs)]), ids_of, device)
-        _perturb(inputs, recipe, random)
-        losses = objective.losses_of(batch, draw, inputs, network(inputs, propagate))
+        minibatch = sample(random)
+        sites = np.concatenate([minibatch.kernels, batch.sites_of(minibatch.graphs)])
+        inputs = inputs_of(batch, sites, ids_of, device)
+        _perturb(inputs, hyperparameters.feature_noise, random)
+        losses = objective.losses_of(batch, minibatch, inputs, network(inputs, propagate))
         network.zero_grad()
         torch.stack([objective.WEIGHTS[name] * loss for name, loss in losses.items()]).sum().backward()
         if torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True).isfinite():
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * _schedule(step, recipe.steps)
+                    group["lr"] = group["peak_lr"] * _schedule(step, hyperparameters.steps)
                 optimizer.step()
         for name, loss in losses.items():
             recent.setdefault(name, []).append(loss.item())
-        if (step + 1) % math.ceil(recipe.steps / CHECKPOINTS) == 0 or step + 1 == recipe.steps:
-            curve.append(
-                {"step": step + 1} | {f"{name}_loss": float(np.mean(each)) for name, each in recent.items()}
-            )
+        if (step + 1) % math.ceil(
+            hyperparameters.steps / CHECKPOINTS
+        ) == 0 or step + 1 == hyperparameters.steps:
+            means = {f"{name}_loss": float(np.mean(each)) for name, each in recent.items()}
+            curve.append({"step": step + 1} | means)
             recent.clear()
             if checkpoint:
                 _save(checkpoint, network, optimizers, curve)
@@ -125,59 +143,54 @@ def fit(
     return curve
 
 
-def whiten(network: Gnn, batch: Batch, seen: np.ndarray, ids_of: Lookup) -> None:
-    """Record where the training ops lie in embedding space, each as far as its labels speak of it.
+def whiten(network: Gnn, batch: Batch, seen: np.ndarray, ids_of: TokenLookup) -> None:
+    """Fit the matrices that whiten the embeddings of the training ops, each weighted by its labels.
 
-    An op is novel in so far as it reaches into directions that they leave empty.
+    A new op's novelty is the length of its whitened embedding, which is large where training had no ops.
     """
-    draw = MinibatchSampler(batch, seen, 20_000, 300)(np.random.default_rng(0))
-    summed = batch.sites_of(draw.graphs)
-    inputs = inputs_of(batch, np.concatenate([draw.kernels, summed]), ids_of)
+    kernels, graphs = MinibatchSampler(batch, seen, 20_000, 300)(np.random.default_rng(0))
+    summed = batch.sites_of(graphs)
+    inputs = inputs_of(batch, np.concatenate([kernels, summed]), ids_of)
     output = network(inputs)
-    time_ms = output.time_ms[0, len(draw.kernels) :].numpy() * batch.sites["repeats"][summed]
-    graph = np.repeat(np.arange(len(draw.graphs)), batch.graphs["site_count"][draw.graphs])
-    # A sum says about as much as twenty single kernels.
-    weights = np.concatenate([np.ones(len(draw.kernels)), 20 * time_ms / np.bincount(graph, time_ms)[graph]])
+    time_ms = output.time_ms[0, len(kernels) :].numpy() * batch.sites["repeats"][summed]
+    graph = np.repeat(np.arange(len(graphs)), batch.graphs["site_count"][graphs])
+    # The time of a whole graph counts as much as those of twenty single kernels.
+    weights = np.concatenate([np.ones(len(kernels)), 20 * time_ms / np.bincount(graph, time_ms)[graph]])
     by_op = torch.from_numpy(np.bincount(inputs.sites["op"].numpy(), weights))
     parts = (each.split(inputs.expert_sizes) for each in (output.embedding[0], by_op))
     for whitening, rows, weight in zip(network.whitening[0], *parts, strict=True):
         if len(rows) > 1:
-            covariance, _ = ledoit_wolf(
-                (rows * (weight / weight.mean()).sqrt()[:, None]).numpy(), assume_centered=True
-            )
+            weighted = rows * (weight / weight.mean()).sqrt()[:, None]
+            covariance, _ = ledoit_wolf(weighted.numpy(), assume_centered=True)
             values, vectors = np.linalg.eigh(covariance)
             whitening.copy_(torch.from_numpy(vectors / np.sqrt(values.clip(1e-6))))
 
 
-def _perturb(inputs: Inputs, recipe: Hyperparameters, random: np.random.Generator) -> None:
+def _perturb(inputs: Inputs, noise_std: float, random: np.random.Generator) -> None:
     features, tokens = inputs.ops["features"], inputs.tokens
-    noise = (random.random(features.shape, "f4") - 0.5) * (recipe.feature_noise * 12**0.5)
+    noise = (random.random(features.shape, "f4") - 0.5) * (noise_std * 12**0.5)
     features += torch.from_numpy(noise).to(features)
     for chance, names in _DROPOUT:
         dropped = np.flatnonzero(random.random(len(tokens)) < chance)
         tokens[dropped[:, None], [Tokens._fields.index(name) for name in names]] = 0
 
 
-def _optimizers(network: Gnn, recipe: Hyperparameters) -> list[torch.optim.Optimizer]:
+def _optimizers(network: Gnn, hyperparameters: Hyperparameters) -> list[torch.optim.Optimizer]:
     """SOAP for the experts' matrices, and AdamW for the rest."""
     named = dict(network.named_parameters())
-    matrices = [
-        named.pop(name)
-        for name in list(named)
-        if name.startswith(("entry", "hidden", "heads")) and name.endswith("weight")
-    ]
-    rate, decay = recipe.learning_rate, recipe.weight_decay
+    layers = [name for name in named if name.startswith(("entry", "hidden", "heads"))]
+    matrices = [named.pop(name) for name in layers if name.endswith("weight")]
+    rate, decay = hyperparameters.learning_rate, hyperparameters.weight_decay
     groups = [
-        {"params": [named.pop("tokens")], "peak_lr": recipe.token_learning_rate, "weight_decay": 4 * decay},
+        {
+            "params": [named.pop("tokens")],
+            "peak_lr": hyperparameters.token_learning_rate,
+            "weight_decay": 4 * decay,
+        },
         {"params": list(named.values()), "peak_lr": rate, "weight_decay": decay},
     ]
-    return [
-        torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True),
-        Soap(
-            [{"params": matrices[:-1], "peak_lr": rate}, {"params": matrices[-1:], "peak_lr": rate / 3}],
-            decay,
-        ),
-    ]
+    soap_groups = [{"params": matrices[:-1], "peak_lr": rate}, {"params": matrices[-1:], "peak_lr": rate / 3}]
+    return [torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), Soap(soap_groups, decay)]
 
 
 def _schedule(step: int, steps: int) -> float:
