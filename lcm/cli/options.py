@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
+from lcm import defaults
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class ProgramOptions:
     cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN try its kernels.")] = False
 
     def call(self, function: Callable[..., Named], program: str) -> Named:
-        """`function(model, args, kwargs, **step_options)` for a program, whose name the result takes."""
+        """Build `program`, call `function(model, args, kwargs, **step_options)`, and name the result."""
         from lcm.graph import Graph, Step
         from lcm.profiling.settings import torch_settings
         from lcm.workloads.programs import load_program
@@ -124,8 +125,10 @@ class PredictorOptions:
     fallback: Annotated[str, Option(help="When to measure on a local device: auto, never or always.")] = (
         "auto"
     )
-    tolerance: Annotated[float, Option(help="The widest acceptable half-width, relative to the time.")] = 0.2
-    budget_s: Annotated[float, Option(help="The most seconds to spend on measuring.")] = 30.0
+    tolerance: Annotated[float, Option(help="The widest acceptable half-width, relative to the time.")] = (
+        defaults.TOLERANCE
+    )
+    budget_s: Annotated[float, Option(help="The most seconds to spend on measuring.")] = defaults.BUDGET_S
     memory_limit_gib: Annotated[float | None, Option(help="Use this in place of the device's memory.")] = None
     store: StoreOption = None
     bundle: BundleOption = None
@@ -136,7 +139,7 @@ class PredictorOptions:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """As keyword arguments of `lcm.Predictor`."""
+        """The options as keyword arguments of `lcm.Predictor`."""
         limit_gib = self.memory_limit_gib
         return {
             "fallback": self.fallback,
@@ -156,7 +159,7 @@ class PredictorOptions:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as typer must see it: with each group replaced by its fields."""
+    """Wrap `command` so that typer sees the fields of each group as separate options."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
