@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable
 COMPILE := $(BIN)/python -W ignore -c 'import timm, torch_geometric, transformers.modeling_utils'
 
-.PHONY: demo test lint bundle
+.PHONY: demo test lint bundle results
 
 demo: .venv/.models
 	$(BIN)/lcm predict hf:llama --device h100 --dtype bf16 --seq 4096 --train --optimizer adamw_fused
@@ -35,6 +35,11 @@ bundle: .venv/.models
 	rm -rf build/bundle
 	$(BIN)/lcm train --data '$(DATA)' --store data/measurements --store data/runs --jobs 2 --out build/bundle
 	cp build/bundle/bundle.json build/bundle/weights.safetensors lcm/model/shipped/
+	$(BIN)/python benchmarks/results.py
+
+# Writes docs/results.md. `make results RERUN='speed search'` first runs those benchmarks and records them.
+results: .venv/.models
+	$(BIN)/python benchmarks/results.py $(RERUN)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lcm needs Python 3.11 or newer: make PYTHON=...")'

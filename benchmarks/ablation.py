@@ -1,8 +1,9 @@
-"""The graph network beside the same network without messages, over several seeds.
+"""The graph network is trained with and without message passing, from several seeds.
 
-    python benchmarks/ablation.py [DATA] [--seeds 3] [--fold 1]
+python benchmarks/ablation.py [DATA] [--seeds 3] [--fold 1]
 
-Each network has the shipped recipe and data, and is tested on the fold that it left out.
+Each network has the shipped model's settings and data, and is tested on one fold that it left out. A figure
+is the mean error in percent, with its range over the seeds.
 """
 
 import argparse

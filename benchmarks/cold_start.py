@@ -1,6 +1,8 @@
-"""The time of a new process, and the heavy libraries that it imports.
+"""Each command is timed in a new process, and the heavy libraries that it imports are listed.
 
 python benchmarks/cold_start.py [--runs 2]
+
+The fastest run counts. The plain imports of torch and timm are there for comparison.
 """
 
 import argparse

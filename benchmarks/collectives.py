@@ -1,6 +1,10 @@
-"""Fit the collectives' residual to aiconfigurator's NCCL tables, and test it on sizes left out.
+"""The correction to the formula for collectives is fitted to aiconfigurator's NCCL tables, and tested.
 
 python benchmarks/collectives.py PATH/TO/aiconfigurator [--write]
+
+The tables hold four collectives on 2, 4 and 8 GPUs, from 256 B to 512 MiB. The figures are mean errors. The
+formula alone uses the datasheet's bandwidth. Each of five folds leaves out every fifth size. A GPU that is
+left out gets the mean correction of the other GPUs with NVLink.
 """
 
 import argparse
@@ -12,6 +16,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from lcm.analytic import collectives
+from lcm.cost.text import table
 from lcm.devices import resolve_device
 from lcm.files import write_atomically
 from lcm.graph.op import ITEM_BYTES
@@ -125,10 +130,9 @@ def main():
     if not any(Path(options.folder).rglob("nccl_perf.parquet")):
         parser.error(f"there is no nccl_perf.parquet under {options.folder}")
     document, errors = fit(options.folder)
-    print("| GPU | formula alone | sizes left out | GPU left out |\n|---|---|---|---|")
-    for name, figures in errors.items():
-        print("|", name, "|", " | ".join("" if x is None else f"{x:.1f}%" for x in figures), "|")
-    print(f"| mean | | {np.mean([figures[1] for figures in errors.values()]):.1f}% | |")
+    rows = [(name, *("" if x is None else f"{x:.1f}%" for x in figures)) for name, figures in errors.items()]
+    mean = ("mean", "", f"{np.mean([figures[1] for figures in errors.values()]):.1f}%", "")
+    print(table([("GPU", "formula alone", "sizes left out", "GPU left out"), *rows, mean]))
     if options.write:
         write_atomically(collectives.RESIDUALS, json.dumps(document, separators=(",", ":")) + "\n")
 

@@ -1,7 +1,10 @@
-"""Which models trace, in inference and in training. It lists the failures.
+"""Each model of a library is traced for an H100 under bf16 autocast, in inference and in training.
 
 python benchmarks/coverage.py transformers torchvision
 python benchmarks/coverage.py timm --data PUBLIC_DATA
+
+Any failure is listed. A model is traced "by a guess" if its control flow depends on values that the tracer
+had to assume.
 """
 
 import argparse

@@ -1,6 +1,10 @@
-"""Real DistributedDataParallel in two processes, over gloo on loopback, beside lcm's plan for it.
+"""Two CPU processes of one thread each run DistributedDataParallel over gloo, and lcm predicts their step.
 
 python benchmarks/ddp.py
+
+lcm measures one process's step, and is given the measured latency and speed of the loopback link. "The same"
+says whether the real buckets have the predicted parameters, order and bytes. Times are in ms. A measured time
+is the median of 20 steps with its quartiles, and a predicted one has its 90% interval.
 """
 
 import json
@@ -132,6 +136,7 @@ def buckets_of(cost):
 
 
 def main():
+    from lcm.cost.text import table
     from lcm.planning import Network
 
     torch.set_num_threads(1)
@@ -141,15 +146,13 @@ def main():
     print(
         f"gloo on loopback: {seen['gb_s']:.2f} GB/s, {seen['latency_us']:.0f} us; torch {torch.__version__}\n"
     )
-    print("| model | buckets | the same | without DDP, measured | DDP, measured | DDP, predicted |")
-    print("|---|---|---|---|---|---|")
+    rows = [("model", "buckets", "the same", "without DDP, measured", "DDP, measured", "DDP, predicted")]
     for case, real in zip(cases, seen["cases"], strict=True):
         cost = predict(case, network=network, fallback="always", budget_s=8)
         same = "yes" if buckets_of(cost) == real["buckets"] else "no"
-        times = " | ".join(
-            f"{median:.0f} ({low:.0f} to {high:.0f})" for low, median, high in real["times_ms"]
-        )
-        print(f"| {case['model']} | {len(real['buckets'])} | {same} | {times} | {cost.time_ms} |")
+        times = (f"{median:.0f} ({low:.0f} to {high:.0f})" for low, median, high in real["times_ms"])
+        rows.append((case["model"], str(len(real["buckets"])), same, *times, str(cost.time_ms)))
+    print(table(rows))
 
 
 if __name__ == "__main__":

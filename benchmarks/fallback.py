@@ -1,10 +1,14 @@
-"""The fallback's error against the seconds that it spends, beside measuring ops at random and measuring all.
+"""The fallback's choice of ops to measure is compared with a random order, by the seconds that each spends.
 
-    python benchmarks/fallback.py [MEASUREMENTS] [--bundle FOLDER]
+python benchmarks/fallback.py [MEASUREMENTS] [--bundle FOLDER]
 
-It runs nothing. It replays recorded CPU models whose ops were each measured alone too, and charges each
-measurement the seconds that it took then. A model is predicted by the member of the bundle that never saw
-its family, and scored against its own recorded step time.
+Nothing is run. The benchmark replays recorded CPU models whose ops were each measured alone too, and charges
+each measurement the seconds that it took then. A model is predicted by the network that never saw its family.
+
+"Of all" is the share of the seconds that measuring every op takes. "Error" is against the whole step's
+measured time, and "from all" is the distance from the answer after measuring every op. "Time measured" is the
+share of the step's time whose ops have been measured. Each "random" column repeats the column before it for
+a random order.
 """
 
 import argparse

@@ -1,6 +1,9 @@
-"""The gain from fine-tuning on a GPU that a network never saw, by the number of labels.
+"""The network that left some GPUs out is fine-tuned on a number of random labels from one of them.
 
 python benchmarks/finetuning.py BUNDLE/studies/left-out-gpus [DATA]
+
+It is tested on families or sizes that neither it nor those labels had. The RTX 5090's labels must also be of
+families that the network never saw, and there are too few of those to draw 500. The figures are in percent.
 """
 
 import sys

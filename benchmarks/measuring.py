@@ -1,7 +1,10 @@
-"""What measuring costs, whether its intervals hold, and whether it agrees with a plain timing loop.
+"""There are three checks of lcm's own measuring.
 
-Run it on an idle machine: python benchmarks/measuring.py [--device cuda]
-For the pace of one unbroken campaign: python benchmarks/measuring.py --campaign FILE
+python benchmarks/measuring.py [--device cuda] [--intervals] [--campaign FILE]
+
+Without options, the benchmark times some models in a plain loop and with `lcm.measure`, in ms. That needs an
+idle machine. `--intervals` counts how many of the recorded CPU measurements have their later repeat inside
+their interval. `--campaign` shows where the time of one unbroken campaign went.
 """
 
 import argparse
@@ -94,7 +97,7 @@ def from_campaigns() -> None:
                 inside.append(earlier.time_ms.low <= record.measurement.time_ms <= earlier.time_ms.high)
         figures = f"{statistics.mean(spent_s):.3g}", f"{len(inside):,}", f"{statistics.mean(inside):.0%}"
         rows.append((kind, f"{len(spent_s):,}", *figures))
-    print(table(rows), end="\n\n")
+    print(table(rows))
 
 
 def pace(path: Path) -> None:
@@ -122,10 +125,12 @@ def pace(path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--intervals", action="store_true")
     parser.add_argument("--campaign", type=Path, help="a campaign's store or export")
     options = parser.parse_args()
     if options.campaign:
         pace(options.campaign)
-    else:
+    elif options.intervals:
         from_campaigns()
+    else:
         agreement(options.device)

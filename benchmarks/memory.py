@@ -1,8 +1,15 @@
-"""Hold the memory replay against real runs: PePR's training peaks, two H100 traces, and models on a CPU.
+"""The memory replay and the workspace rules are compared with real runs. Nothing here is learned.
 
 python benchmarks/memory.py [pepr] [traces] [llama] [zoo] [speed] [--labels FOLDER] [--traces CHECKOUT]
 
-`pepr` reads what `lcm import pepr` wrote, and `traces` a checkout of TraceLens.
+- `traces` takes the rise from a step's start to its peak in two of TraceLens's H100 traces of bf16 inference.
+  They ran torch 2.6, which takes cuBLASLt's workspace anew for each call, so the benchmark adds that. They
+  also ran transformers 4.49, whose ViT layer keeps one tensor longer than later releases do. "As traced" is
+  that older layer.
+- `llama` runs a small bf16 Llama with LoRA, checkpointing and AdamW on the CPU, under torch's profiler.
+- `zoo` takes the CPU steps in `data/measurements`. The CPU's rules were written from these steps, so this is
+  no test on unseen work.
+- `pepr` takes the fp32 training peaks that `lcm import pepr` wrote. No constant was fitted to them.
 """
 
 import argparse
@@ -52,7 +59,7 @@ def pepr(options):
             ]
         )
     errors = np.array(rows) - 1
-    names = ("lifetimes alone", "and the allocator", "and workspace priors", "reserved, with all three")
+    names = ("lifetimes alone", "and the allocator", "and the workspace rules", "reserved, with all three")
     summary = [
         (name, *(f"{figure:.1%}" for figure in (abs(e).mean(), np.median(abs(e)), abs(e).max(), e.mean())))
         for name, e in zip(names, errors.T, strict=True)
@@ -191,7 +198,7 @@ def zoo(options):
         label for label in labels_from_store(options.store) if not label.alone and label.peak_memory_bytes
     ]
     rows = []
-    for name, run in {"lifetimes alone": replay, "and workspace priors": replayed}.items():
+    for name, run in {"lifetimes alone": replay, "and the workspace rules": replayed}.items():
         errors = abs(
             np.array([run(x.graph(), x.device).peak_bytes / x.peak_memory_bytes - 1 for x in labels])
         )

@@ -1,6 +1,14 @@
-"""lcm beside NeuSight's four-GPU and compiled runs, none of which it was trained on.
+"""lcm predicts NeuSight's published four-GPU and compiled steps, none of which it was trained on.
 
 python benchmarks/neusight_plans.py PATH/TO/neusight
+
+The steps are of GPT-2 Large and BERT Large in fp32, and differ from what lcm models in three ways:
+
+- The four-GPU steps ran Megatron's own GPT-2, with its kernels and its gradient all-reduce. lcm splits the
+  GPT-2 of transformers, with eager attention, and models torch's DDP.
+- The rows name only the global batch and the kind of plan. lcm assumes NVLink, no optimizer step, and one
+  microbatch in the pipeline.
+- All ran on torch 2.1, whose Inductor fused differently from the current one that lcm predicts for.
 """
 
 import argparse
@@ -11,6 +19,7 @@ from functools import cache
 from pathlib import Path
 
 import lcm
+from lcm.cost.text import table
 from lcm.datasets.public.neusight_models import read_runs
 from lcm.datasets.public.neusight_ops import STEP
 from lcm.datasets.public.recipe import Benchmark
@@ -51,7 +60,7 @@ def main():
         return run.model, predictor.with_options(device=run.device).predict(graph_of(run, run.batch)).time_ms
 
     for title, variants, predict in (("plan", PLANS, on_four), ("compiled model", ["fusion"], compiled)):
-        print(f"\n| GPU | {title} | batch | measured, ms | lcm, ms | error |\n|---|---|---|---|---|---|")
+        rows = [("GPU", title, "batch", "measured, ms", "lcm, ms", "error")]
         errors, covered = [], 0
         for run in (run for run in runs if run.variant in variants):
             name, time_ms = predict(run)
@@ -65,9 +74,10 @@ def main():
                 time_ms,
                 f"{errors[-1]:+.0%}",
             )
-            print("|", " | ".join(map(str, cells)), "|")
+            rows.append(tuple(map(str, cells)))
         mean = statistics.mean(map(abs, errors))
-        print(f"\nMean error {mean:.1%}; {covered} of {len(errors)} lie within their intervals.")
+        print(table(rows, left=2))
+        print(f"Mean error {mean:.1%}; {covered} of {len(errors)} lie within their intervals.\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How long the search of plans takes, for a decoder the size of Llama 2 7B.
+"""The search for parallel plans is timed on a decoder the size of Llama 2 7B, which is traced beforehand.
 
 python benchmarks/plan_search.py
 """
@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import lcm
+from lcm.cost.text import table
 from lcm.planning import search_plans
 
 
@@ -17,12 +18,16 @@ def main():
         model = AutoModelForCausalLM.from_config(LlamaConfig(use_cache=False), dtype=torch.bfloat16).train()
     ids = torch.zeros(1, 2048, dtype=torch.int64)
     graph = lcm.capture(model, (ids,), {"labels": ids}, device="h100", train=True, optimizer="adamw")
-    print(f"{len(graph):,} ops\n\n| devices | processor seconds | plans kept | fastest |\n|---|---|---|---|")
+    print(f"{len(graph):,} ops")
+    rows = [("devices", "processor seconds", "plans kept", "fastest")]
     for devices in (8, 64, 1024):
         predictor = lcm.Predictor(device="h100", store=None)
         start = time.process_time()
         found = search_plans(graph, devices=devices, predictor=predictor)
-        print(f"| {devices:,} | {time.process_time() - start:.1f} | {len(found)} | {found[0].plan} |")
+        rows.append(
+            (f"{devices:,}", f"{time.process_time() - start:.1f}", str(len(found)), str(found[0].plan))
+        )
+    print(table(rows))
 
 
 if __name__ == "__main__":

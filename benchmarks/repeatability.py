@@ -1,8 +1,9 @@
-"""The noise of measuring: how far each measurement is from a later one of the same work.
+"""Each measurement is compared with a later one of the same work, which shows the noise of measuring.
 
-    python benchmarks/repeatability.py [FIRST LATER]
+python benchmarks/repeatability.py [FIRST LATER]
 
-Both are stores or their exports. By default they are the CPU measurements in data/measurements.
+By default these are the CPU measurements in `data/measurements`. To get the noise of your own device, run one
+campaign into two stores and pass both to the script.
 """
 
 import sys

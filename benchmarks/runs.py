@@ -1,10 +1,14 @@
-"""Hold lcm's ops, kernels, allocations and peaks against what a GPU did in recorded runs.
+"""The traced ops and the replayed memory are compared with what a GPU did in recorded runs, op by op.
 
 python benchmarks/runs.py RECORDING [--stored EXPORT] [--group design|test] [--each]
 
-RECORDING is the folder with programs.py. Its programs are traced anew, which takes some minutes and needs the
-recording's versions of the model libraries. With --stored, the graphs come from that export instead.
-Nothing here is learned: the workspaces are the rules' own.
+With `--stored`, the graphs come from that export. Without it the programs are traced anew, which takes some
+minutes and needs the recording's versions of the model libraries. Nothing here is learned. The tracer and the
+workspace rules were corrected on the design families, and the test families check them.
+
+An op's results disagree if they differ by over 1 MiB each, and its workspace if it differs by over 1 MiB and
+a tenth. A run's "least memory" is the smallest cap on the allocator under which its step ran. A sweep is a
+run of independent calls, so its peak is that of one call.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How the store's time and memory grow with its size. Times are this process's CPU time, the best of three.
+"""The store is filled and read at two sizes. Times are the process's CPU time, and the best of three.
 
 python benchmarks/store_scaling.py
 """

@@ -1,4 +1,4 @@
-"""How the time and memory of `lcm.read_trace` grow with the trace. The traces are made up.
+"""`lcm.read_trace` reads made-up profiler traces of two sizes.
 
 python benchmarks/trace_scaling.py
 """

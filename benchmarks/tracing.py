@@ -1,4 +1,4 @@
-"""How long a trace takes, how that grows with the number of ops, and the RAM that a 70B model needs.
+"""Tracing is timed on small models, on long chains of ops, and on a 70B Llama, whose memory is noted too.
 
 python benchmarks/tracing.py
 """

@@ -35,12 +35,23 @@ def test_a_pages_examples_run_in_one_namespace(page, tmp_path, monkeypatch):
         exec(compile(source, str(page), "exec"), vars(module))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_each_link_between_pages_leads_somewhere():
     links = [
-        (page, link) for page, text in texts(PAGES).items() for link in re.findall(r"\]\(([^:)#]+)[)#]", text)
+        (page, page.parent / path if path else page, anchor)
+        for page, text in texts([*PAGES, *CHECKOUT.glob("data/**/*.md")]).items()
+        for path, anchor in re.findall(r"\]\(([^:)#]*)#?([^:)]*)\)", text)
     ]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [
+        (page.name, target.name, anchor)
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
 
 
 @pytest.fixture(scope="module")

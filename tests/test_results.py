@@ -1,0 +1,46 @@
+"""The page of results is what its command writes, and the README agrees with it."""
+
+import re
+import shutil
+
+import pytest
+
+from benchmarks import results
+
+
+def rows_with_figures(page):
+    lines = page.read_text(encoding="utf-8").splitlines()
+    return [[cell.strip() for cell in line.split("|") if cell.strip()] for line in lines if "% |" in line]
+
+
+def test_the_page_is_up_to_date():
+    assert results.PAGE.read_text(encoding="utf-8") == results.render(), "Run `make results`."
+
+
+def test_each_benchmark_is_recorded_and_shown_once():
+    shown = re.findall(r"^\*\*(\w+)\*\*: `python ", results.render(), re.MULTILINE)
+    recorded = [path.stem for path in results.RECORDS.glob("*.txt")]
+    assert sorted(shown) == sorted(recorded) == sorted(results.BENCHMARKS)
+
+
+def test_the_readmes_figures_are_the_pages():
+    page = {label: cells for label, *cells in rows_with_figures(results.PAGE)}
+    headlines = rows_with_figures(results.CHECKOUT / "README.md")
+    assert headlines
+    for label, *cells in headlines:
+        remaining = iter(page[label])
+        assert all(cell in remaining for cell in cells), f"{label}: the page has {page[label]}"
+
+
+@pytest.mark.skipif(not (shutil.which("git") and (results.CHECKOUT / ".git").exists()), reason="needs git")
+def test_only_a_run_that_succeeds_replaces_its_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "RECORDS", tmp_path)
+    monkeypatch.setattr(results, "BENCHMARKS", {"trial": "results.py --help"})
+    results.rerun("trial")
+    first = results.record("trial")
+    assert all(fact in first for fact in ("Date: ", "Commit: ", "Torch: ", "Processor: ", "usage: "))
+
+    results.BENCHMARKS["trial"] = "results.py no-such-benchmark"
+    with pytest.raises(SystemExit, match="trial failed"):
+        results.rerun("trial")
+    assert results.record("trial") == first
