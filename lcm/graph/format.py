@@ -2,34 +2,29 @@
 
 import gzip
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, read_json, write_atomically
-from lcm.graph.graph import Graph
+from lcm.files import PathLike, check_version, write_atomically
 from lcm.graph.op import ITEM_BYTES, Input, Op, Symbol, TensorSpec, to_json
 from lcm.graph.step import Step, Target
-from lcm.graph.tables import Node, Phase, Storage, StorageKind
+from lcm.graph.tables import PHASES, STORAGE_KINDS, Node, Phase, Storage
+
+if TYPE_CHECKING:
+    from lcm.graph.graph import Graph
 
 FORMAT = "lcm-graph"
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 MAX_NESTING = 16
 
-_PHASES = frozenset(get_args(Phase))
-_KINDS = frozenset(get_args(StorageKind))
 
-
-def save_graph(graph: Graph, path: PathLike) -> None:
+def save(graph: "Graph", path: PathLike) -> None:
     content = dumps(graph).encode()
     write_atomically(path, gzip.compress(content, 4, mtime=0) if str(path).endswith(".gz") else content)
 
 
-def load_graph(path: PathLike) -> Graph:
-    return from_document(read_json(path, "graph", MAX_BYTES), path)
-
-
-def dumps(graph: Graph) -> str:
+def dumps(graph: "Graph") -> str:
     numbers: dict[Op, int] = {}
     nodes = [(numbers.setdefault(node.op, len(numbers)), *node[1:-1]) for node in graph.nodes]
     return to_json(
@@ -51,18 +46,18 @@ def dumps(graph: Graph) -> str:
     )
 
 
-def from_document(document: Any, origin: PathLike) -> Graph:
-    """The graph in parsed JSON. `origin` names it in errors."""
+def fields_of(document: Any, origin: PathLike) -> dict[str, Any]:
+    """The checked fields of the graph in parsed JSON. `origin` names it in errors."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise LcmError(f"{origin} is not an lcm graph. Make one with lcm.capture(...).save(path).")
     check_version(document.get("version"), VERSION, "graph", origin)
     try:
-        graph = _graph(document)
-        _check(graph)
+        fields = _fields(document)
+        _check(fields["nodes"], fields["storages"], fields["outputs"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise LcmError(f"The graph {origin} is damaged: {cause}. Trace the program again.") from error
-    return graph
+    return fields
 
 
 def op_from_document(document: Any, depth: int = 0) -> Op:
@@ -82,7 +77,7 @@ def op_from_document(document: Any, depth: int = 0) -> Op:
     return op
 
 
-def _graph(document: dict[str, Any]) -> Graph:
+def _fields(document: dict[str, Any]) -> dict[str, Any]:
     ops = dict(enumerate(map(op_from_document, document["ops"])))
     target = dict(document["target"])
     if target.get("compute_capability"):
@@ -90,7 +85,7 @@ def _graph(document: dict[str, Any]) -> Graph:
         target["compute_capability"] = (int(major), int(minor))
     python_calls = document.get("python_calls") or [None] * len(document["nodes"])
     _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
-    return Graph(
+    return dict(  # noqa: C408
         nodes=tuple(
             _node(ops[op], calls, *fields)
             for (op, *fields), calls in zip(document["nodes"], python_calls, strict=True)
@@ -106,7 +101,6 @@ def _graph(document: dict[str, Any]) -> Graph:
         guessed=_typed(document["guessed"], bool),
         name=_typed(document["name"], str),
         batch_size=document["batch_size"] and _typed(document["batch_size"], int),
-        from_file=True,
     )
 
 
@@ -162,20 +156,21 @@ def _spec(fields: Any) -> TensorSpec:
     return TensorSpec(tuple(shape), tuple(strides), dtype, offset, host)
 
 
-def _check(graph: Graph) -> None:
-    used = [storage for storage, _ in graph.outputs]
-    for index, node in enumerate(graph.nodes):
+def _check(nodes: tuple[Node, ...], storages: tuple[Storage, ...], outputs: tuple[Any, ...]) -> None:
+    used = [storage for storage, _ in outputs]
+    for index, node in enumerate(nodes):
         if len(node.inputs) != len(node.op.inputs) or len(node.outputs) != len(node.op.outputs):
             raise ValueError(f"node {index} has the wrong number of tensors for {node.name}")
-        if node.phase not in _PHASES or type(node.module) is not str or type(node.stream) is not int:
-            raise ValueError(f"node {index} has a wrong phase, module or stream")
+        if node.phase not in PHASES or type(node.module) is not str or type(node.sync) is not bool:
+            raise ValueError(f"node {index} has a wrong phase, module or sync")
         used += node.inputs + node.outputs
-    _check_indices(used, len(graph.storages), "storage")
-    ends = [end for storage in graph.storages for end in storage[2:4] if end is not None]
-    _check_indices([*ends, *(other for node in graph.nodes for other in node.after)], len(graph), "node")
-    _check_indices([storage.size_bytes for storage in graph.storages], 2**63, "size")
-    for index, (_, kind, first, last, *_) in enumerate(graph.storages):
-        if kind not in _KINDS or (first is not None and last is not None and last < first):
+    _check_indices(used, len(storages), "storage")
+    _check_indices([node.stream for node in nodes], 2**61, "stream")
+    ends = [end for storage in storages for end in storage[2:4] if end is not None]
+    _check_indices([*ends, *(other for node in nodes for other in node.after)], len(nodes), "node")
+    _check_indices([storage.size_bytes for storage in storages], 2**63, "size")
+    for index, (_, kind, first, last, *_) in enumerate(storages):
+        if kind not in STORAGE_KINDS or (first is not None and last is not None and last < first):
             raise ValueError(f"storage {index} has a wrong kind or lifetime")
 
 

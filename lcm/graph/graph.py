@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from lcm.errors import LcmError
-from lcm.files import PathLike
+from lcm.files import PathLike, read_json
+from lcm.graph import format
 from lcm.graph.op import Op, TensorSpec, to_json
 from lcm.graph.step import Step, Target
 from lcm.graph.tables import Node, Nodes, Storage, Storages
 
-Row, Rows = TypeVar("Row"), TypeVar("Rows")
+Row = TypeVar("Row")
+Rows = TypeVar("Rows")
 
 
 class _Table(Generic[Row, Rows]):
@@ -77,15 +79,11 @@ class Graph:
 
     def save(self, path: PathLike) -> None:
         """Write it as JSON, gzipped if the name ends in ".gz"."""
-        from lcm.graph.format import save_graph
-
-        save_graph(self, path)
+        format.save(self, path)
 
     @staticmethod
     def load(path: PathLike) -> "Graph":
-        from lcm.graph.format import load_graph
-
-        return load_graph(path)
+        return from_document(read_json(path, "graph", format.MAX_BYTES), path)
 
     @staticmethod
     def from_op(op: Any, *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any) -> "Graph":
@@ -98,6 +96,11 @@ class Graph:
         from lcm.tracing.single_op import capture_op
 
         return capture_op(op, args, kwargs, **options)
+
+
+def from_document(document: Any, origin: PathLike) -> Graph:
+    """The graph in parsed JSON. `origin` names it in errors."""
+    return Graph(**format.fields_of(document, origin), from_file=True)
 
 
 def check_graph(value: object) -> None:

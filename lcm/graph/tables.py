@@ -99,7 +99,7 @@ class Nodes(tuple[Node, ...]):
                 syncs,
                 [NOT_COUNTED if count is None else count for count in calls],
             ],
-            np.int32,
+            np.int64,
         )
         self.operands = np.fromiter(chain(*chain(*zip(inputs, outputs, strict=True))), np.int32)
         return self

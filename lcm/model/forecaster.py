@@ -79,7 +79,8 @@ class Forecaster:
                 answers[index] = answer
         return [
             with_collectives(
-                forecast_of(bundle, graph, structure, HostWork.of(graph), answer, device, host), device
+                forecast_of(bundle, graph, structure, HostWork.of(graph, structure), answer, device, host),
+                device,
             )
             for graph, structure, answer in zip(graphs, structures, answers, strict=True)
         ]
@@ -118,8 +119,8 @@ def forecast_of(
     """The answer for each site, spread out over the nodes."""
     rows, count = len(answer.by_site), len(host_work.node_calls)
     cells = count * np.arange(rows)[:, None] + structure.kernel_nodes
-    table = np.bincount(cells.ravel(), answer.by_site.take(structure.kernel_sites, 1).ravel(), rows * count)
-    table = table.astype(float, copy=False).reshape(rows, count)
+    sums = np.bincount(cells.ravel(), answer.by_site.take(structure.kernel_sites, 1).ravel(), rows * count)
+    table = sums.astype(float, copy=False).reshape(rows, count)
     table[_WEIGHTED:] /= np.maximum(table[0], 1e-300)
     nodes, spreads = _Sums(*table[:_NAMED]), bundle.calibration.of(device.kind)
     host_time = bundle.calibration.host.time(host_work, host, device.kind)

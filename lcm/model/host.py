@@ -16,6 +16,7 @@ from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph, Op
 from lcm.graph.op import per_op
 from lcm.graph.tables import NOT_COUNTED, PHASES
+from lcm.model.structure import Structure
 
 PRIOR_US = {
     # By the op alone.
@@ -86,11 +87,13 @@ class HostWork:
     compiled: bool
 
     @staticmethod
-    def of(graph: Graph) -> "HostWork":
+    def of(graph: Graph, structure: Structure) -> "HostWork":
         nodes, step = graph.nodes, graph.step
         calls = np.where(nodes.python_calls == NOT_COUNTED, _USUAL_CALLS, nodes.python_calls)
         return HostWork(
-            by_call=np.frombuffer(b"".join(map(_counts, nodes.ops)), "f4").reshape(-1, _BY_OP),
+            by_call=np.frombuffer(
+                b"".join([_counts(structure.calls[at]) for at in structure.own_calls]), "f4"
+            ).reshape(-1, _BY_OP),
             node_calls=nodes.op,
             python_calls=calls * (not step.compile),
             backward=nodes.phase == PHASES["backward"],

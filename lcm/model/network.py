@@ -22,6 +22,7 @@ FAMILIES = ("tuned", "gemm", "older", "generic", "special", "direct", "looped")
 """The kinds of kernel that a library chooses between. `training.kernels` tells them by their names."""
 
 _TERMS = len(Terms._fields)
+_VARIANT = Tokens._fields.index("variant")
 _GAP_MS = 0.001
 _MOST_SLOWDOWN = 0.25
 
@@ -119,10 +120,16 @@ class Gnn:
         weights = {name: each[index : index + 1] for name, each in self.weights.items()}
         return Gnn(replace(self.shape, members=1), weights)
 
+    def rounded(self) -> "Gnn":
+        """In the half precision that a bundle keeps, so that figures are of the weights that users get."""
+        return Gnn(self.shape, {name: each.astype("f2").astype("f4") for name, each in self.weights.items()})
+
     def __call__(self, inputs: Inputs) -> Output:
         lib, xp, op, sites = self.lib, self.lib.xp, inputs.sites["op"], inputs.sites
-        embeddings = self._embed(inputs)
-        heads = self._heads(inputs, embeddings)
+        tokens = lib.take(self.weights["tokens"], inputs.tokens)
+        vectors = (tokens * (inputs.tokens != 0)[..., None]).sum(2)  # The unknown token, 0, adds nothing.
+        embeddings = self._embed(inputs, vectors[..., :-_HEADS])
+        heads = self._heads(inputs, embeddings, vectors[..., -_HEADS:], tokens[:, :, _VARIANT, :1])
         ops = {name: column[op] for name, column in inputs.ops.items() if name != "features"}
         least_ms, expected_ms, input_shares, input_slack = (
             lib.channels_first(each)[:, None]
@@ -177,10 +184,9 @@ class Gnn:
         squares = [np.einsum("mow,mow->mo", rows, rows) for rows in whitened]
         return np.sqrt(np.concatenate(squares, 1) / self.shape.width)
 
-    def _embed(self, inputs: Inputs) -> dict[int, Array]:
+    def _embed(self, inputs: Inputs, shifts: Array) -> dict[int, Array]:
         """Each expert is a residual network, whose first layer the ops' tokens shift."""
-        lib, shifts = self.lib, self._token_vectors(inputs, slice(self.shape.width))
-        embeddings = {}
+        lib, embeddings = self.lib, {}
         for expert, rows in inputs.experts.items():
             state = self._linear("entry", inputs.ops["features"][rows], expert)
             state = lib.silu(state + lib.take(shifts, inputs.ops["group"][rows]))
@@ -189,14 +195,11 @@ class Gnn:
             embeddings[expert] = state
         return embeddings
 
-    def _heads(self, inputs: Inputs, embeddings: dict[int, Array]) -> _Heads:
+    def _heads(self, inputs: Inputs, embeddings: dict[int, Array], shifts: Array, variant: Array) -> _Heads:
         """For each site. The tokens shift the heads directly too."""
         lib, group = self.lib, inputs.ops["group"]
-        heads = self._by_expert("heads", embeddings) + lib.take(
-            self._token_vectors(inputs, slice(-_HEADS, None)), group
-        )
+        heads = self._by_expert("heads", embeddings) + lib.take(shifts, group)
         # A kernel whose token never moved from zero is one that training never met. It stays near its prior.
-        variant = lib.take(self.weights["tokens"], inputs.tokens[:, Tokens._fields.index("variant")])[..., :1]
         heads = lib.xp.where(lib.take(variant, group) != 0, heads, 0.5 * heads)
         by_site = lib.channels_first(lib.take(heads, inputs.sites["op"]))
         return _Heads(*(by_site[start:end] for start, end in pairwise(_HEAD_ENDS)))
@@ -212,11 +215,6 @@ class Gnn:
         state = state + gathered @ update[:, :width] + sites["whole"] @ update[:, width:]
         context = self._linear("context", lib.silu(state + self.weights["update.bias"][:, 0]))
         return bounded(lib.xp, lib.channels_first(context), 1.5) * sites["in_step"]
-
-    def _token_vectors(self, inputs: Inputs, part: slice) -> Array:
-        """(members, groups, part): the sum of each group's tokens. The unknown token, 0, adds nothing."""
-        vectors: Any = self.lib.take(self.weights["tokens"], inputs.tokens)[..., part]
-        return (vectors * (inputs.tokens != 0)[..., None]).sum(2)
 
     def _by_expert(self, layer: str, embeddings: dict[int, Array]) -> Array:
         return self.lib.xp.concatenate(

@@ -38,6 +38,8 @@ class Structure:
     """The distinct ops of the nodes, views included."""
     ops: list[Op]
     """The distinct ops of the kernels."""
+    own_calls: list[int]
+    """The index in `calls` of each of the graph's own `nodes.ops`."""
     sites: np.ndarray
     """(sites, 8): the op, its neighbours, and its two inputs' reuse distances. The last is the call whose
     workspace the site answers for, which only one of a call's parts does."""
@@ -58,10 +60,8 @@ class _Kernels(NamedTuple):
 def structures_of(graphs: Sequence[Graph], *, split: bool) -> list[Structure]:
     """With `split`, an op that a GPU runs as several calls has a kernel for each."""
     numbers: dict[Op, int] = {}
-    node_calls = [
-        np.array([numbers.setdefault(op, len(numbers)) for op in graph.nodes.ops], np.int32)[graph.nodes.op]
-        for graph in graphs
-    ]
+    own_calls = [[numbers.setdefault(op, len(numbers)) for op in graph.nodes.ops] for graph in graphs]
+    node_calls = [np.array(own, int)[graph.nodes.op] for own, graph in zip(own_calls, graphs, strict=True)]
     calls, call = list(numbers), np.concatenate(node_calls)
     ops, kernels = _kernels(calls, call, split)
     first_node = np.cumsum([0, *map(len, graphs)])
@@ -92,9 +92,9 @@ def structures_of(graphs: Sequence[Graph], *, split: bool) -> list[Structure]:
         (site - first_site[graph]).astype(np.int32),
     )
     return [
-        Structure(calls, ops, sites[low:high], nodes[start:end], site[start:end])
-        for (low, high), (start, end) in zip(
-            pairwise(first_site.tolist()), pairwise(first_kernel.tolist()), strict=True
+        Structure(calls, ops, own, sites[low:high], nodes[start:end], site[start:end])
+        for own, (low, high), (start, end) in zip(
+            own_calls, pairwise(first_site.tolist()), pairwise(first_kernel.tolist()), strict=True
         )
     ]
 

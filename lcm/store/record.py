@@ -12,7 +12,8 @@ from lcm.cost import Estimate
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Op, Step
-from lcm.graph.format import dumps, from_document, op_from_document
+from lcm.graph.format import dumps, op_from_document
+from lcm.graph.graph import from_document
 from lcm.graph.op import to_json
 
 Method = Literal["wall", "events", "graph-replay", "kernels"]

@@ -3,10 +3,10 @@
 import gc
 import multiprocessing
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import compress, groupby
+from itertools import compress, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op
 from lcm.graph.passes.compiled import as_compiled
+from lcm.graph.tables import STORAGE_KINDS
 from lcm.model.batch import Batch, encode
 from lcm.model.host import HostWork
 from lcm.model.setting import Setting, device_key, known_as
-from lcm.model.structure import Structure, structure_of
+from lcm.model.structure import Structure, structures_of
 from lcm.training.targets import GraphTargets, SiteTargets, graph_targets, site_targets
 
-_FILES_A_TASK = 250
+_FILES_A_TASK, _OPS_A_READ = 250, 2000
 
 
 class Outline(NamedTuple):
@@ -126,33 +127,41 @@ class _Read(NamedTuple):
     input_bytes: int
 
 
-class _Reader:
-    """Tables share graphs, so each is read only once. Equal ops become one, and are costed once."""
+def _read(labels: Sequence[Label], known: dict[Op, Op]) -> Iterator[_Read]:
+    """For labels of one kind of device. Equal ops become one object, so that they are costed once."""
+    graphs = [costed_graph(label) for label in labels]
+    structures = structures_of(graphs, split=labels[0].device.kind != "cpu")
+    for ops in (structures[0].calls, structures[0].ops):
+        ops[:] = [known.setdefault(op, op) for op in ops]
+    for label, graph, structure in zip(labels, graphs, structures, strict=True):
+        input_bytes = int(graph.storages.size_bytes[graph.storages.kind == STORAGE_KINDS["input"]].sum())
+        yield _Read(
+            structure,
+            None if label.alone else HostWork.of(graph, structure),
+            graph.batch_size or 1,
+            input_bytes,
+        )
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], _Read] = {}
-        self._ops: dict[Op, Op] = {}
 
-    def __call__(self, label: Label) -> _Read:
+def _encode(labels: Sequence[tuple[int, Label]], specs: dict[DeviceSpec, DeviceSpec]) -> list[_Encoded]:
+    def key(label: Label) -> tuple[object, bool, str]:
         program = label.program if isinstance(label.program, Path) else id(label.program)
-        key = (program, label.step.compile, label.device.kind)
-        if key not in self._known:
-            graph = costed_graph(label)
-            structure = structure_of(graph, split=label.device.kind != "cpu")
-            structure = replace(structure, ops=[self._ops.setdefault(op, op) for op in structure.ops])
-            host_work = None if label.alone else HostWork.of(graph, structure)
-            input_bytes = sum(each.size_bytes for each in graph.storages if each.kind == "input")
-            self._known[key] = _Read(structure, host_work, graph.batch_size or 1, input_bytes)
-        return self._known[key]
+        return program, label.step.compile, label.device.kind
 
+    # Tables share graphs, so each is read only once. Single ops are read many at a time.
+    distinct, ops = {key(label): label for _, label in labels}.values(), dict[Op, Op]()
+    reads: dict[tuple[object, bool, str], _Read] = {}
+    for (alone, _), run in groupby(distinct, lambda label: (label.alone, label.device.kind)):
+        while chunk := list(islice(run, _OPS_A_READ if alone else 1)):
+            reads.update(zip(map(key, chunk), _read(chunk, ops), strict=True))
 
-def _encode(labels: Iterable[tuple[int, Label]], specs: dict[DeviceSpec, DeviceSpec]) -> list[_Encoded]:
-    reader = _Reader()
     by_setting: dict[Setting, list[tuple[int, Label, _Read]]] = defaultdict(list)
     alike = groupby(labels, lambda pair: (pair[1].device, pair[1].step, pair[1].torch_version))
     for (device, step, version), pairs in alike:
-        found = [(index, label, reader(label)) for index, label in pairs]
-        by_setting[Setting(specs[device], step, version)] += [each for each in found if each[2].structure.ops]
+        found = [(index, label, reads[key(label)]) for index, label in pairs]
+        by_setting[Setting(specs[device], step, version)] += [
+            each for each in found if len(each[2].structure.sites)
+        ]
     return [_encoded(found, setting) for setting, found in by_setting.items() if found]
 
 

@@ -5,9 +5,9 @@ A copy of the whole network is trained on their labels, and answers for those de
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from torch.nn import functional
 
 from lcm.errors import LcmError
 from lcm.model.bundle import Bundle, id_lookup
@@ -60,9 +60,17 @@ def finetune(
     for fold, left_out in enumerate(holdout.left_out):
         network = _grown(base.network.member(fold), len(tokens))
         if not left_out.all():
-            curve = fit(network, examples.batch, ~left_out, id_lookup(tokens), hyperparameters, seed + fold)
-            report(f"{MAIN}-{fold}", curve)
-        members.append(network.half().float())
+            told = partial(report, f"{MAIN}-{fold}")
+            network = fit(
+                network,
+                examples.batch,
+                ~left_out,
+                id_lookup(tokens),
+                hyperparameters,
+                seed + fold,
+                report=told,
+            )
+        members.append(network.rounded())
 
     # The error on a step whose own family was trained on says nothing about other models.
     informative = np.array(
@@ -102,9 +110,8 @@ def _holdout(base: Bundle, examples: Examples, seed: int) -> Holdout:
 
 
 def _grown(member: Gnn, token_count: int) -> Gnn:
-    state = member.state_dict()
-    state["tokens"] = functional.pad(state["tokens"], (0, 0, 0, token_count - member.shape.tokens))
-    return Gnn.of(replace(member.shape, tokens=token_count), state)
+    tokens = np.pad(member.weights["tokens"], [(0, 0), (0, token_count - member.shape.tokens), (0, 0)])
+    return Gnn(replace(member.shape, tokens=token_count), {**member.weights, "tokens": tokens})
 
 
 def _coverage(before: Coverage, examples: Examples, checked: np.ndarray) -> Coverage:

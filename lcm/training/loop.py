@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +11,17 @@ import safetensors
 import safetensors.torch
 import torch
 from sklearn.covariance import ledoit_wolf
-from torch import Tensor
 
 from lcm.errors import LcmError, first_line
 from lcm.files import write_atomically
 from lcm.model.batch import Batch
 from lcm.model.inputs import Inputs, inputs_of
-from lcm.model.network import Gnn, Shape, message
+from lcm.model.network import Gnn, Shape
 from lcm.model.setting import Tokens
 from lcm.training import objective
 from lcm.training.minibatches import MinibatchSampler
 from lcm.training.soap import Soap
-
-with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It calls torch.jit.script.
-    from torch_geometric.nn import MessagePassing
+from lcm.training.tensors import as_tensors, frozen, trainable
 
 Curve = list[dict[str, float]]
 TokenLookup = Callable[[Tokens], Sequence[int]]
@@ -63,19 +59,6 @@ class Hyperparameters:
     message_passing: bool = True
 
 
-class Propagation(MessagePassing):
-    """Sums one member's messages on a bipartite graph, from the ops to the sites that they neighbour."""
-
-    def __init__(self) -> None:
-        super().__init__(aggr="sum")
-
-    def forward(self, senders: Tensor, sites: Tensor, index: Tensor, edges: Tensor) -> Tensor:
-        return self.propagate(index, x=(senders[0], sites[0]), edges=edges[0])[None]
-
-    def message(self, x_j: Tensor, x_i: Tensor, edges: Tensor) -> Tensor:
-        return message(x_j, x_i, edges)
-
-
 def shape_of(batch: Batch, token_count: int, hyperparameters: Hyperparameters) -> Shape:
     return Shape(
         features=batch.ops["features"].shape[1],
@@ -88,9 +71,14 @@ def shape_of(batch: Batch, token_count: int, hyperparameters: Hyperparameters) -
 
 
 def new_network(shape: Shape, seed: int) -> Gnn:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return Gnn(shape)
+    """The layers that lead to an output start at zero, so that an untrained network gives the priors."""
+    random = np.random.default_rng(seed)
+    weights = {name: np.zeros(size, "f4") for name, size in shape.sizes().items()}
+    for name, (_, inputs, _) in shape.layers().items():
+        if name not in ("heads", "context", "slowdown"):
+            weight = weights[f"{name}.weight"]
+            weight[:] = random.uniform(-1, 1, weight.shape) / math.sqrt(inputs)
+    return Gnn(shape, weights)
 
 
 def fit(
@@ -102,45 +90,44 @@ def fit(
     seed: int,
     checkpoint: Path | None = None,
     report: Callable[[Curve], None] = lambda curve: None,
-) -> Curve:
-    """Train one member on the labels in the mask `seen`.
+) -> Gnn:
+    """A copy of one member, trained on the labels in the mask `seen`.
 
     It goes on from `checkpoint` if that exists, to the same result as a run that was never stopped.
     """
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    network.to(device).requires_grad_().train()
+    steps, device = hyperparameters.steps, "cuda" if torch.cuda.is_available() else "cpu"
+    network = trainable(network, device)
+    weights = list(network.weights.values())
     optimizers = _optimizers(network, hyperparameters)
     curve = _restore(checkpoint, network, optimizers) if checkpoint and checkpoint.exists() else []
     sample = MinibatchSampler(batch, seen, hyperparameters.kernels_a_step, hyperparameters.graphs_a_step)
-    propagate = Propagation()
     recent: dict[str, list[float]] = {}
-    for step in range(int(curve[-1]["step"]) if curve else 0, hyperparameters.steps):
+    for step in range(int(curve[-1]["step"]) if curve else 0, steps):
         random = np.random.default_rng([seed, step])
         minibatch = sample(random)
         sites = np.concatenate([minibatch.kernels, batch.sites_of(minibatch.graphs)])
-        inputs = inputs_of(batch, sites, ids_of, device)
+        inputs = inputs_of(batch, sites, ids_of)
         _perturb(inputs, hyperparameters.feature_noise, random)
-        losses = objective.losses_of(batch, minibatch, inputs, network(inputs, propagate))
-        network.zero_grad()
+        inputs = as_tensors(inputs, device)
+        losses = objective.losses_of(batch, minibatch, inputs, network(inputs))
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         torch.stack([objective.WEIGHTS[name] * loss for name, loss in losses.items()]).sum().backward()
-        if torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True).isfinite():
+        if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * _schedule(step, hyperparameters.steps)
+                    group["lr"] = group["peak_lr"] * _schedule(step, steps)
                 optimizer.step()
         for name, loss in losses.items():
             recent.setdefault(name, []).append(loss.item())
-        if (step + 1) % math.ceil(
-            hyperparameters.steps / CHECKPOINTS
-        ) == 0 or step + 1 == hyperparameters.steps:
+        if (step + 1) % math.ceil(steps / CHECKPOINTS) == 0 or step + 1 == steps:
             means = {f"{name}_loss": float(np.mean(each)) for name, each in recent.items()}
             curve.append({"step": step + 1} | means)
             recent.clear()
             if checkpoint:
                 _save(checkpoint, network, optimizers, curve)
             report(curve)
-    network.cpu().requires_grad_(False).eval()
-    return curve
+    return frozen(network)
 
 
 def whiten(network: Gnn, batch: Batch, seen: np.ndarray, ids_of: TokenLookup) -> None:
@@ -152,24 +139,21 @@ def whiten(network: Gnn, batch: Batch, seen: np.ndarray, ids_of: TokenLookup) ->
     summed = batch.sites_of(graphs)
     inputs = inputs_of(batch, np.concatenate([kernels, summed]), ids_of)
     output = network(inputs)
-    time_ms = output.time_ms[0, len(kernels) :].numpy() * batch.sites["repeats"][summed]
+    time_ms = output.time_ms[0, len(kernels) :] * batch.sites["repeats"][summed]
     graph = np.repeat(np.arange(len(graphs)), batch.graphs["site_count"][graphs])
     # The time of a whole graph counts as much as those of twenty single kernels.
     weights = np.concatenate([np.ones(len(kernels)), 20 * time_ms / np.bincount(graph, time_ms)[graph]])
-    by_op = torch.from_numpy(np.bincount(inputs.sites["op"].numpy(), weights))
-    parts = (each.split(inputs.expert_sizes) for each in (output.embedding[0], by_op))
-    for whitening, rows, weight in zip(network.whitening[0], *parts, strict=True):
-        if len(rows) > 1:
-            weighted = rows * (weight / weight.mean()).sqrt()[:, None]
-            covariance, _ = ledoit_wolf(weighted.numpy(), assume_centered=True)
+    by_op = np.bincount(inputs.sites["op"], weights)
+    for expert, (rows,) in output.embeddings.items():
+        if len(weight := by_op[inputs.experts[expert]]) > 1:
+            covariance, _ = ledoit_wolf(rows * np.sqrt(weight / weight.mean())[:, None], assume_centered=True)
             values, vectors = np.linalg.eigh(covariance)
-            whitening.copy_(torch.from_numpy(vectors / np.sqrt(values.clip(1e-6))))
+            network.weights["whitening"][0, expert] = vectors / np.sqrt(values.clip(1e-6))
 
 
 def _perturb(inputs: Inputs, noise_std: float, random: np.random.Generator) -> None:
     features, tokens = inputs.ops["features"], inputs.tokens
-    noise = (random.random(features.shape, "f4") - 0.5) * (noise_std * 12**0.5)
-    features += torch.from_numpy(noise).to(features)
+    features += (random.random(features.shape, "f4") - 0.5) * (noise_std * 12**0.5)
     for chance, names in _DROPOUT:
         dropped = np.flatnonzero(random.random(len(tokens)) < chance)
         tokens[dropped[:, None], [Tokens._fields.index(name) for name in names]] = 0
@@ -177,9 +161,9 @@ def _perturb(inputs: Inputs, noise_std: float, random: np.random.Generator) -> N
 
 def _optimizers(network: Gnn, hyperparameters: Hyperparameters) -> list[torch.optim.Optimizer]:
     """SOAP for the experts' matrices, and AdamW for the rest."""
-    named = dict(network.named_parameters())
-    layers = [name for name in named if name.startswith(("entry", "hidden", "heads"))]
-    matrices = [named.pop(name) for name in layers if name.endswith("weight")]
+    named = {name: weight for name, weight in network.weights.items() if name != "whitening"}
+    layers = [name for name in network.shape.layers() if name.startswith(("entry", "hidden", "heads"))]
+    matrices = [named.pop(f"{name}.weight") for name in layers]
     rate, decay = hyperparameters.learning_rate, hyperparameters.weight_decay
     groups = [
         {
@@ -198,7 +182,7 @@ def _schedule(step: int, steps: int) -> float:
 
 
 def _save(path: Path, network: Gnn, optimizers: list[torch.optim.Optimizer], curve: Curve) -> None:
-    tensors = {f"network/{name}": value for name, value in network.state_dict().items()}
+    tensors = {f"network/{name}": value for name, value in network.weights.items()}
     for number, optimizer in enumerate(optimizers):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
@@ -215,14 +199,13 @@ def read_curve(checkpoint: Path) -> Curve:
 
 def _restore(path: Path, network: Gnn, optimizers: list[torch.optim.Optimizer]) -> Curve:
     curve = read_curve(path)
-    weights, states = {}, [optimizer.state_dict() for optimizer in optimizers]
+    states = [optimizer.state_dict() for optimizer in optimizers]
     for key, value in safetensors.torch.load(path.read_bytes()).items():
         owner, *names = key.split("/")
         if owner == "network":
-            weights[names[0]] = value
+            network.weights[names[0]].detach().copy_(value)
         else:
             states[int(owner)]["state"].setdefault(int(names[0]), {})[names[1]] = value
-    network.load_state_dict(weights)
     for optimizer, state in zip(optimizers, states, strict=True):
         optimizer.load_state_dict(state)
     return curve

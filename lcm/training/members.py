@@ -1,5 +1,6 @@
 """Training the members of an ensemble, one after another or side by side in worker processes."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -11,22 +12,23 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import joblib
 import numpy as np
-import safetensors.torch
+import safetensors.numpy
 import torch
 
 from lcm.errors import LcmError
-from lcm.files import replacing, write_atomically
+from lcm.files import write_atomically
 from lcm.model.batch import Batch
 from lcm.model.bundle import id_lookup
 from lcm.model.network import Gnn
+from lcm.model.setting import Tokens
 from lcm.training.loop import Curve, Hyperparameters, fit, new_network, read_curve, shape_of, whiten
 
 Report = Callable[[str, Curve], None]
 """It is told a member's name and its losses so far."""
 
-_BATCH_FILE = "examples.joblib"
+_BATCH = "examples"
+_TABLES = ("ops", "sites", "graphs")
 _POLL_S = 1.0
 
 
@@ -61,27 +63,25 @@ def train_members(
     members = []
     for task in tasks:
         report(task.name, read_curve(task.checkpoint(folder)))
-        state = safetensors.torch.load(task.weights(folder).read_bytes())
-        members.append(Gnn.of(shape_of(batch, len(task.tokens), task.hyperparameters), state))
+        state = safetensors.numpy.load(task.weights(folder).read_bytes())
+        members.append(Gnn(shape_of(batch, len(task.tokens), task.hyperparameters), state))
     return members
 
 
 def _train(batch: Batch, task: MemberTask, folder: Path, report: Callable[[Curve], None]) -> None:
     network = new_network(shape_of(batch, len(task.tokens), task.hyperparameters), task.seed)
     ids_of = id_lookup(task.tokens)
-    fit(network, batch, task.seen, ids_of, task.hyperparameters, task.seed, task.checkpoint(folder), report)
+    checkpoint = task.checkpoint(folder)
+    network = fit(network, batch, task.seen, ids_of, task.hyperparameters, task.seed, checkpoint, report)
     whiten(network, batch, task.seen, ids_of)
-    # A bundle keeps half precision, so the figures must be of weights that have been rounded to it.
-    state = {name: value.half().float() for name, value in network.state_dict().items()}
-    write_atomically(task.weights(folder), safetensors.torch.save(state))
+    write_atomically(task.weights(folder), safetensors.numpy.save(dict(network.rounded().weights)))
 
 
 def _train_in_workers(
     batch: Batch, tasks: list[MemberTask], folder: Path, workers: int, report: Report
 ) -> None:
-    """The workers map the batch from one file, and their progress is read from their checkpoints."""
-    with replacing(folder / _BATCH_FILE) as draft:
-        joblib.dump(batch, draft)
+    """The workers map the batch from its files, and their progress is read from their checkpoints."""
+    _save_batch(batch, folder / _BATCH)
     context = multiprocessing.get_context("spawn")
     workers_end, own_end = context.Pipe(duplex=False)
     with ProcessPoolExecutor(workers, context, _start_worker, (workers_end,)) as pool, own_end:
@@ -111,4 +111,20 @@ def _start_worker(pipe: Connection) -> None:
 
 
 def _work(task: MemberTask, folder: Path) -> None:
-    _train(joblib.load(folder / _BATCH_FILE, mmap_mode="c"), task, folder, lambda curve: None)
+    _train(_mapped_batch(folder / _BATCH), task, folder, lambda curve: None)
+
+
+def _save_batch(batch: Batch, folder: Path) -> None:
+    write_atomically(folder / "groups.json", json.dumps(batch.groups))
+    for table in _TABLES:
+        for name, column in getattr(batch, table).items():
+            np.save(folder / f"{table}.{name}.npy", column, allow_pickle=False)
+
+
+def _mapped_batch(folder: Path) -> Batch:
+    groups = [Tokens(*each) for each in json.loads((folder / "groups.json").read_bytes())]
+    tables = (
+        {path.suffixes[0][1:]: np.asarray(np.load(path, "c")) for path in folder.glob(f"{table}.*.npy")}
+        for table in _TABLES
+    )
+    return Batch(groups, *tables)

@@ -10,6 +10,7 @@ from lcm.model.inputs import Inputs
 from lcm.model.network import Output, cached_share, pace_ms
 from lcm.training.kernels import NO_FAMILY
 from lcm.training.minibatches import Minibatch
+from lcm.training.tensors import TorchLibrary
 
 WEIGHTS = {
     "kernel": 1.0,
@@ -21,6 +22,7 @@ WEIGHTS = {
     "anchor": 1.0,
     "departure": 0.03,
 }
+_TORCH = TorchLibrary()
 _PULL_TO_PRIOR, _PULL_TO_ALONE = 0.01, 0.2
 
 
@@ -28,7 +30,7 @@ def losses_of(batch: Batch, draw: Minibatch, inputs: Inputs, output: Output) -> 
     """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
     count = len(draw.kernels)
     loose, summed = (
-        Output._make([*(each[0, rows] for each in output[:-2]), *output[-2:]])
+        Output._make([*(each[..., 0, rows] for each in output[:-2]), *output[-2:]])
         for rows in (slice(count), slice(count, None))
     )
     losses = {"departure": output.departure}
@@ -36,7 +38,7 @@ def losses_of(batch: Batch, draw: Minibatch, inputs: Inputs, output: Output) -> 
         losses |= _kernel_losses(batch, draw.kernels, loose)
     if len(draw.graphs):
         op = inputs.sites["op"][count:]
-        prior_ms = pace_ms(inputs.ops["expected_ms"], cached_share(inputs.ops["slack"]))[op]
+        prior_ms = pace_ms(_TORCH, inputs.ops["expected_ms"].T, cached_share(torch, inputs.ops["slack"]))[op]
         losses |= _graph_losses(batch, draw.graphs, summed, prior_ms)
     return losses
 
@@ -54,13 +56,15 @@ def _kernel_losses(batch: Batch, rows: np.ndarray, output: Output) -> dict[str, 
     error = _log_error(output.time_ms + idle_ms, time_ms)
     # Where the kernel's name is known, its family's time is judged too, as if the network had picked it.
     named, family = family != NO_FAMILY, family.long().clamp_min(0)
-    shift = output.family_shifts.gather(1, family[:, None])[:, 0]
+    shift, chance = (
+        each.gather(0, family[None])[0] for each in (output.family_shifts, output.family_chances)
+    )
     family_ms = output.floor_ms + (output.time_ms - output.floor_ms) * shift.exp()
     told_error = torch.where(named, _log_error(family_ms + idle_ms, time_ms), error)
     scale = moved_bytes / 4
     return {
         "kernel": (_robust(error) + _robust(told_error)).mean() / 2,
-        "family": (named * functional.cross_entropy(output.family_logits, family, reduction="none")).mean(),
+        "family": -(named * (chance + 1e-30).log()).mean(),
         # The spread head learns the size of the error, by a Laplace likelihood.
         "spread": (error.detach().abs() / output.log_spread.exp() + output.log_spread).mean(),
         "workspace": _robust(_log_error(output.workspace_bytes + scale, workspace + scale)).mean(),

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lcm import Graph, LcmError
 from lcm.graph import Input, Node, Op, Storage, Symbol, TensorSpec
-from lcm.graph.format import dumps, from_document
-from lcm.graph.graph import graph_of
+from lcm.graph.format import dumps
+from lcm.graph.graph import from_document, graph_of
 
 RELEASED = Path(__file__).parents[1] / "formats" / "graph-v1.json"
 

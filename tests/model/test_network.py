@@ -11,7 +11,7 @@ from lcm.model.batch import encode
 from lcm.model.inputs import inputs_of
 from lcm.model.network import Gnn, Shape
 from lcm.model.setting import Setting
-from lcm.model.structure import structure_of
+from lcm.model.structure import structures_of
 
 TOKENS = 20
 MODELS = [nn.ReLU(), nn.Sequential(nn.Conv2d(3, 8, 3), nn.GELU(), nn.Linear(30, 64))]
@@ -20,17 +20,17 @@ MODELS = [nn.ReLU(), nn.Sequential(nn.Conv2d(3, 8, 3), nn.GELU(), nn.Linear(30, 
 def inputs_for(model, batches=(2, 64)):
     graphs = [lcm.capture(model, (torch.empty(batch, 3, 32, 32),), device="h100") for batch in batches]
     setting = Setting(resolve_device("h100"), graphs[0].step)
-    batch, _ = encode([structure_of(graph, split=True) for graph in graphs], setting)
+    batch, _ = encode(structures_of(graphs, split=True), setting)
     rows = np.arange(len(batch.site_ops))
     return inputs_of(batch, rows, lambda tokens: [len(token) % TOKENS for token in tokens])
 
 
 def random_network(inputs, scale=0.1):
     shape = Shape(inputs.ops["features"].shape[1], inputs.senders.shape[1], TOKENS, members=3, width=16)
-    network, generator = Gnn(shape).requires_grad_(False).eval(), torch.Generator().manual_seed(0)
-    for tensor in network.parameters():
-        tensor.normal_(0, scale, generator=generator)
-    return network
+    random = np.random.default_rng(0)
+    return Gnn(
+        shape, {name: random.normal(0, scale, size).astype("f4") for name, size in shape.sizes().items()}
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -38,14 +38,14 @@ def test_members_that_run_as_one_network_say_what_each_says_alone(model):
     inputs = inputs_for(model)
     network = random_network(inputs)
     together = network(inputs).time_ms
-    torch.testing.assert_close(together, torch.cat([network.member(at)(inputs).time_ms for at in range(3)]))
-    assert not torch.allclose(*together[:2])
+    np.testing.assert_allclose(together, [network.member(at)(inputs).time_ms[0] for at in range(3)], 1e-5)
+    assert not np.allclose(*together[:2])
 
 
 def test_no_weights_take_a_time_under_its_floor():
     inputs = inputs_for(MODELS[1])
     output = random_network(inputs, scale=5)(inputs)
-    assert output.time_ms.isfinite().all()
+    assert np.isfinite(output.time_ms).all()
     assert (output.time_ms >= output.floor_ms).all()
     assert (output.floor_ms >= inputs.ops["least_ms"][inputs.sites["op"], 0]).all()
 
@@ -54,7 +54,7 @@ def test_only_messages_tell_a_kernel_of_its_neighbours():
     def first_ms(last, messages):
         inputs = inputs_for(nn.Sequential(nn.Tanh(), last), [64])
         network = random_network(inputs, scale=0.5)
-        network.shape = replace(network.shape, message_passing=messages)
+        network = Gnn(replace(network.shape, message_passing=messages), network.weights)
         return network(inputs).time_ms[0, 0].item()
 
     assert first_ms(nn.ReLU(), False) == pytest.approx(first_ms(nn.Linear(32, 4096), False), rel=1e-5)

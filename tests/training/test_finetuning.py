@@ -1,8 +1,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 
 import lcm
 from lcm.datasets.cache import save_table
@@ -36,7 +36,9 @@ def test_fine_tuning_learns_a_new_gpu_and_changes_no_other(made_up_labels, tmp_p
     assert errors[1] < errors[0] / 3
     assert any("few or no measurements of fp32 matmuls" in reason for reason in before.reasons)
     assert not any("few or no measurements of fp32 matmuls" in reason for reason in after.reasons)
-    assert not torch.equal(tuned.tuned[0].network.entry.weight, base.network.entry.weight)
+    assert not np.array_equal(
+        tuned.tuned[0].network.weights["entry.weight"], base.network.weights["entry.weight"]
+    )
     before, after = answers(resolve_device("a100"))
     assert (before.time_ms(), before.reasons) == (after.time_ms(), after.reasons)
 

@@ -49,9 +49,11 @@ def learned(steps, monkeypatch):
         for weight in (objective.WEIGHTS[loss], 0):
             monkeypatch.setitem(objective.WEIGHTS, loss, weight)
             network = new_network(shape_of(batch, len(tokens), RECIPE), 0)
-            fit(network, batch, SEEN, id_lookup(tokens), RECIPE, 0)
+            network = fit(network, batch, SEEN, id_lookup(tokens), RECIPE, 0)
             output = network(inputs_of(batch, batch.sites_of(np.flatnonzero(~SEEN)), id_lookup(tokens)))
-            yield type(output)(*(each[0].unflatten(0, (-1, 2)).numpy() for each in output[:-2]), None, None)
+            yield type(output)(
+                *(each[..., 0, :].reshape(*each.shape[:-2], -1, 2) for each in output[:-2]), None, None
+            )
 
     return outputs
 
@@ -85,7 +87,7 @@ def test_a_step_longer_than_its_kernels_teaches_the_idle_time(learned):
 def test_names_teach_the_family_of_kernel(learned, name, family):
     """The times are the same in both cases, so only the name can tell the families apart."""
     taught = next(learned("family", lambda size: {"kernels": kernels(size, name)}))
-    assert torch.tensor(taught.family_logits[:, 0]).softmax(-1)[:, FAMILIES.index(family)].min() > 0.9
+    assert taught.family_chances[FAMILIES.index(family), :, 0].min() > 0.9
 
 
 def test_measured_workspaces_teach_the_peak(learned):

@@ -18,8 +18,9 @@ from lcm.model.inputs import inputs_of
 from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan, train
 from lcm.training.examples import make_examples
 from lcm.training.holdout import make_holdout
-from lcm.training.loop import Hyperparameters, Propagation
+from lcm.training.loop import Hyperparameters
 from lcm.training.scoring import consult_on, score
+from lcm.training.tensors import as_tensors, trainable
 from lcm.training.training_run import unfinished_folder
 
 SMALL = ("--steps", "100", "--folds", "2", "--width", "16", "--no-tracking")
@@ -119,7 +120,7 @@ def test_a_member_is_the_same_whatever_its_left_out_labels_say(examples, tmp_pat
         for name, each in (("honest", examples), ("spoiled", spoiled))
     )
     same = [
-        all(map(torch.equal, honest.member(fold).parameters(), misled.member(fold).parameters()))
+        all(np.array_equal(each[fold], misled.weights[name][fold]) for name, each in honest.weights.items())
         for fold in range(TINY.folds)
     ]
     assert same == [True, False]
@@ -132,18 +133,19 @@ def test_the_studies_leave_out_a_gpu_and_the_messages(made_up_labels, tmp_path):
     assert not any("away" in token for token in trained[LEFT_OUT_GPUS].bundle.tokens)
     assert {examples.labels[i].device.name for i in trained[LEFT_OUT_GPUS].scores.labels["label"]} == {"away"}
     assert trained[MAIN].bundle.coverage.transfer["sibling/matmul/step"] > 1  # it was ten times slower
-    assert not trained[NO_MESSAGES].bundle.network.context.weight.any()
-    assert trained[MAIN].bundle.network.context.weight.any()
+    assert not trained[NO_MESSAGES].bundle.network.weights["context.weight"].any()
+    assert trained[MAIN].bundle.network.weights["context.weight"].any()
 
 
 def test_training_and_prediction_pass_the_same_messages(examples):
     bundle = shipped()
     inputs = inputs_of(examples.batch, np.arange(len(examples.batch.site_ops)), bundle.ids_of)
     member = bundle.network.member(0)
-    plain, geometric = member(inputs), member(inputs, Propagation())
-    torch.testing.assert_close(geometric.time_ms, plain.time_ms)
-    silent = member(inputs, lambda senders, sites, *_: torch.zeros_like(sites))
-    assert not torch.allclose(silent.time_ms, plain.time_ms, rtol=1e-3)
+    plain, geometric = member(inputs), trainable(member)(as_tensors(inputs))
+    for name in ("time_ms", "alone_ms", "idle_ms", "workspace_bytes", "log_spread", "family_chances"):
+        np.testing.assert_allclose(getattr(geometric, name).detach(), getattr(plain, name), 1e-4, 1e-6)
+    silent = member(inputs._replace(edges=inputs.edges[:0], edge_index=inputs.edge_index[:, :0]))
+    assert not np.allclose(silent.time_ms, plain.time_ms, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", ["rtx4090", "h100"])

@@ -44,7 +44,7 @@ class Replay:
                 freed_after[storage.freed_after].append(number)
         results = [each for each in graph.outputs if graph.storages[each[0]].freed_after is None]
         self._result_count = len(results)
-        nodes = graph.nodes
+        nodes: tuple[Node, ...] = graph.nodes
         if self.compiled:
             results += _left_behind(graph)
             nodes = tuple(node for node in nodes if kinds.kind_of(node.op) != "sync")
