@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from lcm.cost import export
 from lcm.cost.estimate import Estimate
@@ -15,6 +15,7 @@ from lcm.cost.trace import TraceSummary
 from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
 from lcm.errors import require
+from lcm.fields import Deferred
 from lcm.files import PathLike, write_atomically
 from lcm.graph import Node, StorageKind
 from lcm.graph.kinds import kind_of
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     import pandas
 
 Bound = Literal["compute", "memory", "host"]
-T = TypeVar("T")
 
 
 def describe_node(node: Node) -> dict[str, Any]:
@@ -59,25 +59,6 @@ class MemoryProfile:
     """What is allocated while each op runs."""
 
 
-class _Deferred(Generic[T]):
-    """A field that takes a value, or a function that is called for it when it is first read."""
-
-    def __init__(self, default: T) -> None:
-        self._default = default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, cost: object, owner: type) -> T:
-        value = self._default if cost is None else vars(cost)[self._name]
-        if callable(value):
-            value = vars(cost)[self._name] = value()
-        return value
-
-    def __set__(self, cost: object, value: T | Callable[[], T]) -> None:
-        vars(cost)[self._name] = value
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Cost:
     """What one synchronised step costs after warm-up. What is not known is None.
@@ -87,15 +68,15 @@ class Cost:
 
     device: DeviceSpec | None
     time_ms: Estimate | None
-    peak_memory_bytes: _Deferred[Estimate | None] = _Deferred(None)
-    reserved_memory_bytes: _Deferred[Estimate | None] = _Deferred(None)
-    headroom_bytes: _Deferred[Estimate | None] = _Deferred(None)
+    peak_memory_bytes: Deferred[Estimate | None] = Deferred()
+    reserved_memory_bytes: Deferred[Estimate | None] = Deferred()
+    headroom_bytes: Deferred[Estimate | None] = Deferred()
     """The memory left beside the reserved peak and the CUDA context. Below 0, it is what is missing."""
-    device_time_ms: _Deferred[Estimate | None] = _Deferred(None)
-    host_time_ms: _Deferred[Estimate | None] = _Deferred(None)
+    device_time_ms: Deferred[Estimate | None] = Deferred()
+    host_time_ms: Deferred[Estimate | None] = Deferred()
     uncertain: bool = False
-    reasons: _Deferred[tuple[str, ...]] = _Deferred(())
-    bound: _Deferred[Bound | None] = _Deferred(None)
+    reasons: Deferred[tuple[str, ...]] = Deferred(())
+    bound: Deferred[Bound | None] = Deferred()
     name: str = ""
     batch_size: int | None = None
     bundle_hash: str | None = None

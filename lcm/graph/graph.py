@@ -1,44 +1,26 @@
 """A graph: the ops of one step in the order that the host issues them, and the storages that they use."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from lcm.errors import LcmError
+from lcm.fields import Tabulated
 from lcm.files import PathLike, read_json
 from lcm.graph import format
 from lcm.graph.op import Op, TensorSpec, to_json
 from lcm.graph.step import Step, Target
 from lcm.graph.tables import Node, Nodes, Storage, Storages
 
-Row = TypeVar("Row")
-Rows = TypeVar("Rows")
-
-
-class _Table(Generic[Row, Rows]):
-    """A field that takes any rows, and holds them as a table."""
-
-    def __init__(self, table: type[Rows]) -> None:
-        self._table: Any = table
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, graph: object, owner: type) -> Rows:
-        return self._table() if graph is None else vars(graph)[self._name]
-
-    def __set__(self, graph: object, rows: Iterable[Row]) -> None:
-        vars(graph)[self._name] = rows if type(rows) is self._table else self._table(rows)
-
 
 @dataclass(frozen=True, repr=False)
 class Graph:
     """One step of a program as ATen ops. `lcm.capture` makes one; it holds no weights and no data."""
 
-    nodes: _Table[Node, Nodes] = _Table(Nodes)
-    storages: _Table[Storage, Storages] = _Table(Storages)
+    nodes: Tabulated[Node, Nodes] = Tabulated(Nodes)
+    storages: Tabulated[Storage, Storages] = Tabulated(Storages)
     outputs: tuple[tuple[int, TensorSpec], ...] = ()
     """The program's results, each as a storage and a spec."""
     step: Step = field(default_factory=Step)

@@ -111,8 +111,11 @@ def kind_of(op: Op) -> Kind:
         return "view"
     if kind in ("sync", "kernel", "collective") or not (builtin or kind == "fused"):
         return kind
-    if op.outputs and all(0 in spec.shape for spec in op.written):
-        return "view"
+    for spec in op.written:
+        if 0 not in spec.shape:
+            break
+    else:
+        return "view" if op.outputs else kind
     if kind == "reduction" and op.overload == "other":  # max(a, b) and min(a, b)
         return "pointwise"
     return kind

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, wraps
+from itertools import compress
+from operator import mul
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -52,23 +54,23 @@ class TensorSpec(NamedTuple):
     @property
     def span_bytes(self) -> int:
         """The smallest storage that holds the tensor, its offset included."""
-        return _extent(self)[0]
+        return extent_of(self)[1]
 
     @property
     def touched_bytes(self) -> int:
         """The distinct bytes that reading it touches: broadcast and overlapping elements count once."""
-        return _extent(self)[1]
+        return extent_of(self)[0]
 
 
 @lru_cache(maxsize=2**12)  # A spec recurs as the next op's input.
-def _extent(spec: TensorSpec) -> tuple[int, int]:
-    count = reach = 1
-    for size, stride in zip(spec.shape, spec.strides, strict=True):
-        if stride or not size:
-            count *= size
-            reach += (size - 1) * stride
-    item_bytes = ITEM_BYTES[spec.dtype]
-    return ((spec.offset + reach) * item_bytes, min(count, reach) * item_bytes) if count else (0, 0)
+def extent_of(spec: TensorSpec) -> tuple[int, int, int]:
+    """Its `touched_bytes`, `span_bytes` and `numel`."""
+    shape, strides, dtype, offset, _ = spec
+    if not (numel := math.prod(shape)):
+        return 0, 0, 0
+    distinct = math.prod(compress(shape, strides)) if 0 in strides else numel
+    reach = sum(map(mul, shape, strides)) - sum(strides) + 1
+    return min(distinct, reach) * ITEM_BYTES[dtype], (offset + reach) * ITEM_BYTES[dtype], numel
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,8 @@ import numpy as np
 Array = Any
 """A NumPy array or a torch tensor."""
 
+_SITES_IN_CACHE = 128
+
 
 class ArrayLibrary:
     """For NumPy. Training has a subclass for torch."""
@@ -40,17 +42,22 @@ class ArrayLibrary:
         values *= gate
         return values
 
-    def sum_messages(self, senders: Array, sites: Array, index: Array, edges: Array) -> Array:
-        """At each site, the sum over its edges of silu(sender + site + edge). Edges are in order of site."""
-        sender, site = index
-        sent = np.zeros((len(edges), len(site) + 1, edges.shape[2]), edges.dtype)  # The last row pads.
-        edges += self.take(senders, sender)
-        edges += self.take(sites, site)
-        sent[:, :-1] = self.silu(edges)
-        rank = np.arange(len(site)) - site.searchsorted(site)
-        incoming = np.full((rank.max(initial=0) + 1, sites.shape[1]), -1)
-        incoming[rank, site] = np.arange(len(site))
-        return self.take(sent, incoming).sum(1)
+    def sum_messages(
+        self, senders: Array, sites: Array, sources: Array, edges: Array, weight: Array
+    ) -> Array:
+        """At each site, the sum over its edges of silu(sender + site + edge @ weight).
+
+        `sources` is (slots, sites): the row of `senders` that each edge comes from, or -1 for no edge.
+        """
+        silent = np.full((len(senders), 1, senders.shape[2]), -1e9, senders.dtype)  # Its silu is 0.
+        senders, sums = np.concatenate([senders, silent], 1), np.empty_like(sites)
+        for start in range(0, sites.shape[1], _SITES_IN_CACHE):
+            some = slice(start, start + _SITES_IN_CACHE)
+            sent = senders.take(sources[:, some], 1)
+            sent += sites[:, None, some]
+            sent += edges[:, some] @ weight[:, None]
+            self.silu(sent).sum(1, out=sums[:, some])
+        return sums
 
 
 NUMPY = ArrayLibrary()

@@ -26,7 +26,8 @@ class Opinion(NamedTuple):
     time_ms: np.ndarray
     alone_ms: np.ndarray
     idle_ms: np.ndarray
-    workspace_bytes: np.ndarray
+    workspaces: np.ndarray
+    """(2, members, sites): what `workspace_bytes` takes."""
     risks: np.ndarray
 
 
@@ -55,17 +56,19 @@ def consult(bundle: Bundle, batch: Batch) -> Opinion:
     cliff *= 1 - output.floor_ms / output.time_ms
     novelty = bundle.network.novelty(output.embeddings).take(inputs.sites["op"], 1)
     log_spread, novelty, cliff = np.array([output.log_spread, novelty, cliff]).sum(1) / members
-    workspace = np.sort(output.workspace_bytes, 0)[(members - 1) // 2]
     excess = np.abs(np.log(alone_ms / batch.ops["roofline_ms"][batch.site_ops]))
     scarcity = np.array([*map(bundle.coverage.scarcity, batch.groups)])[batch.ops["group"][batch.site_ops]]
     risks = np.array(
         [np.exp(log_spread), novelty + 1e-3, np.minimum(excess, 3) + 0.3, cliff + 0.05, scarcity]
     ).T
-    # Where nothing is learned, the rule's answer stands to the byte.
-    learned = batch.ops["learns_workspace"][batch.site_ops]
-    return Opinion(
-        time_ms, alone_ms, idle_ms, np.where(learned, workspace, batch.sites["workspace_bytes"]), risks
-    )
+    workspaces = np.array([output.workspace_factor, output.extra_workspace_bytes])
+    return Opinion(time_ms, alone_ms, idle_ms, workspaces, risks)
+
+
+def workspace_bytes(workspaces: np.ndarray, priors: np.ndarray) -> np.ndarray:
+    """The members' median. Where nothing is learned the factor is 1, and the rule stands to the byte."""
+    factor, extra_bytes = workspaces
+    return np.sort(priors * factor + extra_bytes, 0)[(len(factor) - 1) // 2]
 
 
 def _trimmed_mean(values: np.ndarray) -> np.ndarray:

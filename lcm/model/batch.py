@@ -79,9 +79,7 @@ def encode(structures: Sequence[Structure], setting: Setting) -> tuple[Batch, li
     graph = np.arange(len(structures)).repeat(site_count)
     found = np.concatenate([each.sites for each in structures])
     kernels, site_ops = _merged([each.ops for each in structures], graph, found[:, : EDGES + 1])
-    calls, site_calls = _merged([each.calls for each in structures], graph, found[:, CALL:])
     groups, ops = _op_table(kernels, setting)
-    workspaces = np.array([*(workspace_prior(op, setting.device, setting.step) for op in calls), 0], float)
 
     # In octaves, how much larger the cache is than what was moved since an input was last touched.
     slack = np.log2(setting.device.cache_bytes) - (found[:, DISTANCES] - 0.5) / 2
@@ -94,10 +92,18 @@ def encode(structures: Sequence[Structure], setting: Setting) -> tuple[Batch, li
         "repeats": repeats.astype("f4"),
         "whole": whole[graph],
         "in_step": (np.bincount(graph, repeats) > 1)[graph],
-        "workspace_bytes": workspaces[site_calls[:, 0]],
         "leads": found[:, CALL] != ABSENT,
     }
     return _batch(groups, ops, sites, {"site_count": site_count}), kernels
+
+
+def workspace_priors(structure: Structure, setting: Setting) -> np.ndarray:
+    """For each site, what the rules give."""
+    calls = structure.sites[:, CALL].tolist()
+    own = {
+        at: workspace_prior(structure.calls[at], setting.device, setting.step) for at in {*calls} - {ABSENT}
+    }
+    return np.array([own.get(at, 0) for at in calls], float)
 
 
 def renumbered(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ import numpy as np
 from lcm.devices import DeviceSpec
 from lcm.graph import Op
 from lcm.graph.op import ITEM_BYTES
-from lcm.model.kernels import NUMBERS, KernelClass, example_of, row_of
+from lcm.model.kernels import NUMBERS, KernelClass, example_of, whole
 from lcm.model.rates import Rates, rates_of
 from lcm.model.setting import Setting
 
@@ -36,7 +36,7 @@ class Columns(SimpleNamespace):
     """The numbers of `Work` for many ops, an array each. `group` is each op's index in `classes`."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        classes, numbers, *_ = zip(*map(row_of, ops), strict=True)
+        classes, numbers, *_ = zip(*[whole(op)[0] for op in ops], strict=True)
         distinct: dict[KernelClass, int] = {}
         self.group = np.array([distinct.setdefault(each, len(distinct)) for each in classes])
         self.classes = list(distinct)

@@ -11,6 +11,7 @@ from lcm.analytic import collectives
 from lcm.analytic.queues import Stalls, Syncs, stall_ms, step_ms
 from lcm.cost import Estimate, Source
 from lcm.devices import DeviceSpec
+from lcm.fields import Deferred
 from lcm.graph import Graph
 from lcm.graph.kinds import COLLECTIVE_PREFIX
 
@@ -39,7 +40,6 @@ class Forecast:
     idle_ms: np.ndarray
     """What each op takes of a step beyond its kernels' time: gaps, and a clock that sinks under load."""
     host_ms: np.ndarray
-    workspace_bytes: np.ndarray
     flops: np.ndarray
     moved_bytes: np.ndarray
     compute_bound: np.ndarray
@@ -64,6 +64,8 @@ class Forecast:
     peak_spread: float
     reserved_spread: float
     caveats: Sequence[Caveat]
+    workspace_bytes: Deferred[np.ndarray] = Deferred()
+    """Only memory needs it, so it may be given as a function."""
     # Only bundles of version 1 have their own of these two.
     stalls: Stalls = stall_ms
     memory_factor: float = 1.0

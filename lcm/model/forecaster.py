@@ -12,8 +12,8 @@ from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph
 from lcm.graph.passes.compiled import as_compiled
-from lcm.model.assessment import Assessment, assess, consult
-from lcm.model.batch import Batch, encode
+from lcm.model.assessment import Assessment, assess, consult, workspace_bytes
+from lcm.model.batch import Batch, encode, workspace_priors
 from lcm.model.bundle import Bundle
 from lcm.model.calibration import RULED_WORKSPACE_SPREAD, UNCHECKED_PEAK_SPREAD
 from lcm.model.forecast import Caveat, Forecast, with_collectives
@@ -35,7 +35,6 @@ class _Sums(NamedTuple):
     device_ms: np.ndarray
     alone_ms: np.ndarray
     idle_ms: np.ndarray
-    workspace_bytes: np.ndarray
     learns_workspace: np.ndarray
     flops: np.ndarray
     moved_bytes: np.ndarray
@@ -52,6 +51,7 @@ class Answer(NamedTuple):
     by_site: np.ndarray
     """The rows of `_Sums`, and then one for each of the reasons."""
     reasons: list[str]
+    workspaces: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Forecaster:
         for index, graph in enumerate(graphs):
             if len(structures[index].sites):
                 alike.setdefault(Setting(device, graph.step, graph.target.torch_version), []).append(index)
-        answers = [Answer(np.zeros((_NAMED, 0)), [])] * len(graphs)
+        answers = [Answer(np.zeros((_NAMED, 0)), [], np.zeros((2, 1, 0)))] * len(graphs)
         for setting, indices in alike.items():
             batch, _ = encode([structures[index] for index in indices], setting)
             found = answers_of(batch, assess(bundle, batch, setting, consult(bundle, batch)))
@@ -92,7 +92,6 @@ def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
         device_ms=opinion.time_ms,
         alone_ms=opinion.alone_ms,
         idle_ms=opinion.idle_ms,
-        workspace_bytes=opinion.workspace_bytes,
         learns_workspace=ops["learns_workspace"][op],
         flops=ops["flops"][op],
         moved_bytes=ops["moved_bytes"][op],
@@ -104,7 +103,7 @@ def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
     by_site = np.array([*sums, *(concerned[op] for concerned in wider.reasons.values())], np.float64)
     by_site[_WEIGHTED:] *= opinion.time_ms
     reasons, ends = list(wider.reasons), pairwise([*batch.graphs["first_site"].tolist(), len(op)])
-    return [Answer(by_site[:, start:end], reasons) for start, end in ends]
+    return [Answer(by_site[:, start:end], reasons, opinion.workspaces[..., start:end]) for start, end in ends]
 
 
 def forecast_of(
@@ -126,13 +125,18 @@ def forecast_of(
     host_time = bundle.calibration.host.time(host_work, host, device.kind)
     on_gpu = device.kind != "cpu"
     unchecked = UNCHECKED_PEAK_SPREAD if graph.step.compile or nodes.unbacked.any() else 0.0
+
+    def node_workspace_bytes() -> np.ndarray:
+        by_site = workspace_bytes(answer.workspaces, workspace_priors(structure, Setting(device, graph.step)))
+        return np.bincount(structure.kernel_nodes, by_site[structure.kernel_sites], count).astype(float)
+
     return Forecast(
         graph=graph,
         device_ms=nodes.device_ms,
         alone_ms=nodes.alone_ms,
         idle_ms=nodes.idle_ms,
         host_ms=host_time.node_ms,
-        workspace_bytes=nodes.workspace_bytes,
+        workspace_bytes=node_workspace_bytes,
         flops=nodes.flops,
         moved_bytes=nodes.moved_bytes,
         compute_bound=nodes.compute_bound > 0.5,

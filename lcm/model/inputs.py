@@ -18,7 +18,7 @@ WHOLE_FEATURES = 3
 _OP_COLUMNS = (
     "features least_ms expected_ms cliff_depth input_shares slack learns_workspace moved_bytes launches"
 )
-_SITE_COLUMNS = "whole in_step leads slack workspace_bytes"
+_SITE_COLUMNS = "whole in_step leads slack"
 _LEAST_SHARE = 0.04
 """An input with less of an op's bytes has no edge."""
 
@@ -35,9 +35,10 @@ class Inputs(NamedTuple):
     """`sites["op"]` indexes `ops`."""
     senders: Array
     """The summaries of the ops that edges come from."""
-    edge_index: Array
-    """(2, edges): the sender and the site."""
+    sources: Array
+    """(EDGES, sites): the row of `senders` that each of a site's edges comes from, or ABSENT."""
     edges: Array
+    """(EDGES, sites, features)."""
 
 
 def inputs_of(batch: Batch, rows: np.ndarray, ids_of: Callable[[Tokens], Sequence[int]]) -> Inputs:
@@ -54,23 +55,28 @@ def inputs_of(batch: Batch, rows: np.ndarray, ids_of: Callable[[Tokens], Sequenc
     sites["op"] = site_op
 
     # The edges come from the kernel before, the two inputs' writers, and the result's reader.
-    shares, slack = np.ones((len(rows), EDGES), "f4"), ops["slack"][site_op, None].repeat(EDGES, 1)
-    shares[:, 1:3], slack[:, 1:3] = ops["input_shares"][site_op], sites["slack"]
-    present = ends[:, NEIGHBOURS] != ABSENT
-    present[:, 1:3] = shares[:, 1:3] > _LEAST_SHARE
-    present[sites["in_step"] == 0] = False
-    site, slot = present.nonzero()
+    edges = np.zeros((EDGES, len(rows), EDGE_FEATURES), "f4")
+    edges[range(EDGES), :, range(EDGES)] = 1
+    is_weight, share, wide_slack, narrow_slack = edges.transpose(2, 0, 1)[EDGES:]
+    share[:], wide_slack[:] = 1, ops["slack"][site_op]
+    share[1:3], wide_slack[1:3] = ops["input_shares"][site_op].T, sites["slack"].T
+    narrow_slack[:] = np.minimum(np.maximum(wide_slack, -1.5), 1.5)
+    wide_slack[:] = np.minimum(np.maximum(wide_slack, -4), 8) / 4
     # A weight has no writer, but its edge still says how cold it is: it loops back to its reader.
-    writer = ends[:, NEIGHBOURS][present]
-    senders, sender = renumbered(np.where(writer == ABSENT, ends[site, OP], writer))
-    reach = slack[present]
-    numbers = [writer == ABSENT, shares[present], reach.clip(-4, 8) / 4, reach.clip(-1.5, 1.5)]
+    sources = ends[:, NEIGHBOURS].T.copy()
+    is_weight[:] = sources == ABSENT
+    sources[1:3] = np.where(
+        share[1:3] > _LEAST_SHARE, np.where(is_weight[1:3], ends[:, OP], sources[1:3]), ABSENT
+    )
+    sources[:, sites["in_step"] == 0] = ABSENT
+    present = sources != ABSENT
+    senders, sources[present] = renumbered(sources[present])
     return Inputs(
         experts={at: slice(start, end) for at, (start, end) in enumerate(ends_of_experts) if start < end},
         tokens=np.array([ids_of(batch.groups[each]) for each in groups.tolist()]),
         ops=ops,
         sites=sites,
         senders=batch.ops["summary"][senders],
-        edge_index=np.array([sender, site]),
-        edges=np.array([*(slot == np.arange(EDGES)[:, None]), *numbers], "f4").T.copy(),
+        sources=sources,
+        edges=edges,
     )

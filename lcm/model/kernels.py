@@ -16,10 +16,10 @@ _FROM_WORK = """read_bytes written_bytes matrix_flops lane_ops extra_bytes trans
     backward batch m n k alignment_bytes first_transposed second_transposed bias causal groups skew rows
     row_length window stride dilation channels width image_dims channels_last parts inner_bytes serial_reads
     access.dims access.run access.broadcast access.transposed access.jump_bytes access.revisit
-    access.mixed block_elements blocks""".split()  # noqa: SIM905
+    access.mixed block_elements blocks new_bytes""".split()  # noqa: SIM905
 NUMBERS = (
     *(name.removeprefix("access.") for name in _FROM_WORK),
-    *("first_bytes", "second_bytes", "new_bytes"),
+    *("first_bytes", "second_bytes"),
 )
 _read_work = attrgetter(*_FROM_WORK)
 _pack = struct.Struct(f"{len(NUMBERS)}d").pack
@@ -31,53 +31,55 @@ KernelClass = tuple[str, Kind, str, str, str, bool, bool, bool]
 """All of a kernel but its sizes. Many kernels share one, so what follows from it is worked out once."""
 
 
-class KernelRow(NamedTuple):
+class Part(NamedTuple):
+    """One kernel of an op."""
+
     kernel_class: KernelClass
     numbers: bytes
     """The `NUMBERS` as doubles. Joining these is the quickest way to a table."""
     moved_bytes: int
     first: int
-    """The index of its largest input, or ABSENT."""
+    """Its largest input, counted through the op's inputs and then its outputs, or ABSENT."""
     second: int
-
-
-class Part(NamedTuple):
-    """One of the kernels of an op. Its operands are counted through the op's inputs and then its outputs."""
-
-    op: Op
-    moved_bytes: int
-    first: int
-    second: int
-    leads: bool
+    leads: bool = True
     """It is the main one, which writes the op's results and holds its workspace."""
-
-
-def kernels_of(op: Op, *, split: bool) -> tuple[Part, ...]:
-    """With `split`, an op that a GPU runs as several calls has a kernel for each. A view has none."""
-    kind = work_of(op).kind
-    if kind in ("view", "collective") or is_on_host(op):
-        return ()
-    if split and kind == "convolution" and (parts := _split(op)):
-        return parts
-    _, _, moved_bytes, first, second = row_of(op)
-    return (Part(op, moved_bytes, first, second, True),)
+    op: Op | None = None
+    """The call that launches it, unless that is the whole op."""
 
 
 @per_op
-def row_of(op: Op) -> KernelRow:
+def whole(op: Op) -> tuple[Part, ...]:
+    """The op as one kernel, or as none if it gives the device no work."""
     work = work_of(op)
-    (first_bytes, first), (second_bytes, second) = _largest_inputs(op, work)
-    scale = min(work.read_bytes / max(first_bytes + second_bytes, 1), 1)  # A gather reads part of its table.
-    return KernelRow(
-        (
-            *(op.name, work.kind, work.variant, work.detail, work.dtype),
-            *(work.backward, work.matrix_flops > 0, work.batch > 0),
-        ),
-        _pack(*_read_work(work), first_bytes * scale, second_bytes * scale, op.output_bytes),
-        work.moved_bytes,
-        first,
-        second,
+    if work.kind in ("view", "collective") or is_on_host(op):
+        return ()
+    sizes = [*work.input_bytes, -1, -1]
+    if work.backward and work.detail in _UNREAD:
+        sizes[_UNREAD[work.detail]] = -1
+    first, second = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)[:2]
+    first, first_bytes = (first, sizes[first]) if sizes[first] >= 0 else (ABSENT, 0)
+    second, second_bytes = (second, sizes[second]) if sizes[second] >= 0 else (ABSENT, 0)
+    if work.read_bytes < first_bytes + second_bytes:  # A gather reads only part of its table.
+        share = work.read_bytes / max(first_bytes + second_bytes, 1)
+        numbers = _pack(*_read_work(work), first_bytes * share, second_bytes * share)
+    else:
+        numbers = _pack(*_read_work(work), first_bytes, second_bytes)
+    names = (
+        op.name,
+        work.kind,
+        work.variant,
+        work.detail,
+        work.dtype,
+        work.backward,
+        work.matrix_flops > 0,
+        work.batch > 0,
     )
+    return (Part(names, numbers, work.read_bytes + work.written_bytes, first, second),)
+
+
+def separate(op: Op) -> tuple[Part, ...]:
+    """As a GPU runs it, which is in several calls for most convolutions."""
+    return _separate(op) if "convolution" in op.name else whole(op)
 
 
 def example_of(kernel_class: KernelClass) -> tuple[str, Work]:
@@ -89,34 +91,21 @@ def example_of(kernel_class: KernelClass) -> tuple[str, Work]:
     return base_name(name), work
 
 
-def _largest_inputs(op: Op, work: Work) -> tuple[tuple[int, int], tuple[int, int]]:
-    """(bytes, index) of the two largest."""
-    unread = _UNREAD.get(work.detail) if work.backward else None
-    first = second = (0, ABSENT)
-    for index, spec in enumerate(op.inputs):
-        if not spec.host and index != unread:
-            size = spec.touched_bytes
-            if size > first[0] or first[1] == ABSENT:
-                first, second = (size, index), first
-            elif size > second[0] or second[1] == ABSENT:
-                second = (size, index)
-    return first, second
-
-
 @per_op
-def _split(op: Op) -> tuple[Part, ...]:
-    """Empty for an op that is its own only part."""
-    if (parts := parts_of(op))[0] is op:
-        return ()
-    lead = next((part for part in parts if part.name == op.name), parts[-1])
-    found = []
-    for part in parts:
-        ((kernel, moved_bytes, first, second, _),) = kernels_of(part, split=False) or kernels_of(
-            op, split=False
-        )
-        if part.mutates:  # It adds the bias to the result.
+def _separate(op: Op) -> tuple[Part, ...]:
+    if is_on_host(op) or (calls := parts_of(op))[0] is op:
+        return whole(op)
+    lead = next((call for call in calls if call.name == op.name), calls[-1])
+    parts = []
+    for call in calls:
+        ((kernel_class, numbers, moved_bytes, first, second, _, _),) = whole(call) or whole(op)
+        if call.mutates:  # It adds the bias to the result.
             first, second = len(op.inputs), ABSENT
-        elif part.name == "aten.clone":
-            first = op.inputs.index(part.inputs[0])
-        found.append(Part(kernel, moved_bytes, first, second, part is lead))
-    return tuple(found)
+        elif call.name == "aten.clone":
+            first = op.inputs.index(call.inputs[0])
+        parts.append(
+            Part(
+                kernel_class, numbers, moved_bytes, first, second, call is lead, call if whole(call) else None
+            )
+        )
+    return tuple(parts)

@@ -84,7 +84,9 @@ class Output(NamedTuple):
     floor_ms: Array
     idle_ms: Array
     """What a step takes beyond the kernel's profiled time: the gap before it, and a clock that has sunk."""
-    workspace_bytes: Array
+    workspace_factor: Array
+    """It multiplies what the rules give."""
+    extra_workspace_bytes: Array
     log_spread: Array
     """The error that training met on ops like it. Calibration turns this into an interval."""
     family_chances: Array
@@ -164,13 +166,13 @@ class Gnn:
         slowdown = _MOST_SLOWDOWN * sigmoid(xp, self._linear("slowdown", sites["whole"])[..., 0] - 2.5)
         gaps_ms = _GAP_MS * xp.exp(bounded(xp, self.weights["log_gap"], 1)) * ops["launches"]
         scale, extra = heads.workspace * (ops["learns_workspace"] * sites["leads"])
-        workspace = sites["workspace_bytes"] * xp.exp(bounded(xp, scale, 4))
         return Output(
             time_ms=site_ms,
             alone_ms=alone_ms,
             floor_ms=floor_ms,
             idle_ms=gaps_ms + site_ms * slowdown * (sites["in_step"] * ops["on_gpu"]),
-            workspace_bytes=workspace + ops["moved_bytes"] * dead_zone(lib, extra),
+            workspace_factor=xp.exp(bounded(xp, scale, 4)),
+            extra_workspace_bytes=ops["moved_bytes"] * dead_zone(lib, extra),
             log_spread=bounded(xp, heads.spread[0], 3) - 2.5,
             family_chances=chances,
             family_shifts=shifts - shift,
@@ -209,8 +211,10 @@ class Gnn:
         lib, sites, width = self.lib, inputs.sites, self.shape.context_width
         listeners = self._by_expert("listener", embeddings)
         hearing, state = (lib.take(listeners[..., at : at + width], sites["op"]) for at in (0, width))
-        senders, edges = self._linear("sender", inputs.senders), self._linear("edge", inputs.edges)
-        gathered = lib.sum_messages(senders, hearing, inputs.edge_index, edges)
+        senders = self._linear("sender", inputs.senders) + self.weights["edge.bias"][:, 0]
+        gathered = lib.sum_messages(
+            senders, hearing, inputs.sources, inputs.edges, self.weights["edge.weight"][:, 0]
+        )
         update = self.weights["update.weight"][:, 0]
         state = state + gathered @ update[:, :width] + sites["whole"] @ update[:, width:]
         context = self._linear("context", lib.silu(state + self.weights["update.bias"][:, 0]))

@@ -9,13 +9,14 @@ Many graphs are laid end to end and worked on as one, since each NumPy call has 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lcm.graph import Graph, Op
-from lcm.model.kernels import ABSENT, kernels_of
+from lcm.model.kernels import ABSENT, separate, whole
 
 EDGES = 4
 
@@ -111,15 +112,15 @@ def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def _kernels(calls: list[Op], call: np.ndarray, split: bool) -> tuple[list[Op], _Kernels]:
     """The distinct ops of the kernels, and every kernel in the order of its launch."""
     numbers: dict[Op, int] = {}
-    by_call = [kernels_of(op, split=split) for op in calls]
+    by_call = list(map(separate if split else whole, calls))
     rows = [
-        (numbers.setdefault(op, len(numbers)), min(moved_bytes, _FAR_BYTES), first, second, leads)
-        for op, moved_bytes, first, second, leads in chain(*by_call)
+        (numbers.setdefault(part.op or op, len(numbers)), *part[2:6])
+        for op, parts in zip(calls, by_call, strict=True)
+        for part in parts
     ]
     counts = np.array([*map(len, by_call)], int)
-    parts = (
-        np.fromiter(chain(*rows), int).reshape(-1, 5).T.take(ranges(starts(counts)[call], counts[call]), 1)
-    )
+    table = np.fromiter(chain(*rows), float).reshape(-1, 5).T
+    parts = np.minimum(table, _FAR_BYTES).astype(int).take(ranges(starts(counts)[call], counts[call]), 1)
     return list(numbers), _Kernels(np.arange(len(call)).repeat(counts[call]), *parts)
 
 
@@ -129,7 +130,7 @@ def _accesses(
     """The storage, the kernel and the kind of each access to memory, sorted in that order."""
     first_storage = np.cumsum([0, *(len(graph.storages) for graph in graphs)]).tolist()
     storages = np.concatenate([graph.nodes.operands + first for graph, first in zip(graphs, first_storage)])  # noqa: B905
-    kinds = [_operand_kinds(op) for op in calls]
+    kinds = [_operand_kinds(len(op.inputs), len(op.outputs), op.aliases, op.mutates) for op in calls]
     arity = np.array([*map(len, kinds)], int)
     first_operand = starts(arity[call])[kernels.node]
 
@@ -153,13 +154,16 @@ def _accesses(
     return events >> 32, events >> 2 & 2**30 - 1, events & 3
 
 
-def _operand_kinds(op: Op) -> bytearray:
-    kinds = bytearray([_TOUCHES] * len(op.inputs) + [_WRITES] * len(op.outputs))
-    for output, _ in op.aliases:
-        kinds[len(op.inputs) + output] = _TOUCHES
-    for index in op.mutates:
+@lru_cache(maxsize=1024)
+def _operand_kinds(
+    inputs: int, outputs: int, aliases: tuple[tuple[int, int], ...], mutates: tuple[int, ...]
+) -> bytes:
+    kinds = [_TOUCHES] * inputs + [_WRITES] * outputs
+    for output, _ in aliases:
+        kinds[inputs + output] = _TOUCHES
+    for index in mutates:
         kinds[index] = _WRITES
-    return kinds
+    return bytes(kinds)
 
 
 def _edges(

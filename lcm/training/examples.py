@@ -18,7 +18,7 @@ from lcm.errors import LcmError
 from lcm.graph import Graph, Op
 from lcm.graph.passes.compiled import as_compiled
 from lcm.graph.tables import STORAGE_KINDS
-from lcm.model.batch import Batch, encode
+from lcm.model.batch import Batch, encode, workspace_priors
 from lcm.model.host import HostWork
 from lcm.model.setting import Setting, device_key, known_as
 from lcm.model.structure import Structure, structures_of
@@ -28,7 +28,7 @@ _FILES_A_TASK, _OPS_A_READ = 250, 2000
 
 
 class Outline(NamedTuple):
-    """What a forecast needs of a whole graph, beyond its sites. The structure's ops are left out."""
+    """What a forecast needs of a graph, beyond its sites. Ops are kept only where a peak needs them."""
 
     structure: Structure
     host_work: HostWork
@@ -170,6 +170,9 @@ def _encoded(found: list[tuple[int, Label, _Read]], setting: Setting) -> _Encode
     batch, ops = encode([read.structure for read in reads], setting)
     batch.ops["signature"] = np.array([int(op.signature[:15], 16) for op in ops])
     batch.ops["features"] = batch.ops["features"].astype("f2")  # There are millions of rows.
+    batch.sites["workspace_bytes"] = np.concatenate(
+        [workspace_priors(read.structure, setting) for read in reads]
+    )
     wholes = [graph_targets(label, read.host_work) for label, read in zip(labels, reads, strict=True)]
     sites = map(site_targets, labels, [read.structure for read in reads], wholes)
     batch.sites.update(zip(SiteTargets._fields, map(np.concatenate, zip(*sites, strict=True)), strict=True))
@@ -179,7 +182,10 @@ def _encoded(found: list[tuple[int, Label, _Read]], setting: Setting) -> _Encode
         [read[2:] for read in reads], float
     ).T.copy()
     outlines = [
-        read.host_work and Outline(replace(read.structure, calls=[], ops=[]), read.host_work)
-        for read in reads
+        host_work
+        and Outline(
+            replace(structure, calls=structure.calls * bool(label.peak_memory_bytes), ops=[]), host_work
+        )
+        for label, (structure, host_work, *_) in zip(labels, reads, strict=True)
     ]
     return _Encoded(list(kept), batch, outlines)

@@ -44,11 +44,11 @@ def losses_of(batch: Batch, draw: Minibatch, inputs: Inputs, output: Output) -> 
 
 
 def _kernel_losses(batch: Batch, rows: np.ndarray, output: Output) -> dict[str, Tensor]:
-    time_ms, family, counts_idle, workspace, moved_bytes = _like(
+    time_ms, family, counts_idle, prior_bytes, workspace, moved_bytes = _like(
         output.time_ms,
         *(
             batch.sites[name][rows]
-            for name in ("time_ms", "family", "counts_idle", "measured_workspace_bytes")
+            for name in ("time_ms", "family", "counts_idle", "workspace_bytes", "measured_workspace_bytes")
         ),
         batch.ops["moved_bytes"][batch.site_ops[rows]],
     )
@@ -62,12 +62,13 @@ def _kernel_losses(batch: Batch, rows: np.ndarray, output: Output) -> dict[str, 
     family_ms = output.floor_ms + (output.time_ms - output.floor_ms) * shift.exp()
     told_error = torch.where(named, _log_error(family_ms + idle_ms, time_ms), error)
     scale = moved_bytes / 4
+    predicted_bytes = prior_bytes * output.workspace_factor + output.extra_workspace_bytes
     return {
         "kernel": (_robust(error) + _robust(told_error)).mean() / 2,
         "family": -(named * (chance + 1e-30).log()).mean(),
         # The spread head learns the size of the error, by a Laplace likelihood.
         "spread": (error.detach().abs() / output.log_spread.exp() + output.log_spread).mean(),
-        "workspace": _robust(_log_error(output.workspace_bytes + scale, workspace + scale)).mean(),
+        "workspace": _robust(_log_error(predicted_bytes + scale, workspace + scale)).mean(),
     }
 
 

@@ -18,7 +18,7 @@ from lcm.datasets.label import Label
 from lcm.devices.hosts import SERVER
 from lcm.errors import LcmError
 from lcm.graph import Graph
-from lcm.model.assessment import Assessment, Opinion, assess, consult
+from lcm.model.assessment import Assessment, Opinion, assess, consult, workspace_bytes
 from lcm.model.batch import Batch, Table, select, stack
 from lcm.model.bundle import Bundle
 from lcm.model.forecast import Forecast
@@ -224,7 +224,7 @@ def _site_table(batch: Batch, assessment: Assessment) -> Table:
         "share": assessment.share,
         "risks": opinion.risks,
         "workspace_bytes": sites["measured_workspace_bytes"],
-        "predicted_workspace_bytes": opinion.workspace_bytes,
+        "predicted_workspace_bytes": workspace_bytes(opinion.workspaces, sites["workspace_bytes"]),
         "prior_workspace_bytes": sites["workspace_bytes"],
         "learns_workspace": batch.ops["learns_workspace"][op],
         "moved_bytes": batch.ops["moved_bytes"][op],

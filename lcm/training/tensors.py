@@ -47,9 +47,13 @@ class TorchLibrary(ArrayLibrary):
     def silu(self, values: Tensor) -> Tensor:
         return functional.silu(values)
 
-    def sum_messages(self, senders: Tensor, sites: Tensor, index: Tensor, edges: Tensor) -> Tensor:
+    def sum_messages(
+        self, senders: Tensor, sites: Tensor, sources: Tensor, edges: Tensor, weight: Tensor
+    ) -> Tensor:
         """For one member, which is what is trained at a time."""
-        return self._messages(senders[0], sites[0], index, edges[0])[None]
+        slot, site = (sources >= 0).nonzero().unbind(1)
+        index = torch.stack([sources[slot, site], site])
+        return self._messages(senders[0], sites[0], index, edges[slot, site] @ weight[0])[None]
 
 
 def trainable(network: Gnn, device: str = "cpu") -> Gnn:

@@ -142,9 +142,9 @@ def test_training_and_prediction_pass_the_same_messages(examples):
     inputs = inputs_of(examples.batch, np.arange(len(examples.batch.site_ops)), bundle.ids_of)
     member = bundle.network.member(0)
     plain, geometric = member(inputs), trainable(member)(as_tensors(inputs))
-    for name in ("time_ms", "alone_ms", "idle_ms", "workspace_bytes", "log_spread", "family_chances"):
+    for name in ("time_ms", "alone_ms", "idle_ms", "workspace_factor", "log_spread", "family_chances"):
         np.testing.assert_allclose(getattr(geometric, name).detach(), getattr(plain, name), 1e-4, 1e-6)
-    silent = member(inputs._replace(edges=inputs.edges[:0], edge_index=inputs.edge_index[:, :0]))
+    silent = member(inputs._replace(sources=np.full_like(inputs.sources, -1)))
     assert not np.allclose(silent.time_ms, plain.time_ms, rtol=1e-3)
 
 

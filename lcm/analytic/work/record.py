@@ -18,6 +18,10 @@ class Work:
     dtype: str = "float32"
     read_bytes: int = 0
     written_bytes: int = 0
+    new_bytes: int = 0
+    """What it allocates for its results."""
+    input_bytes: tuple[int, ...] = ()
+    """Of each input, or -1 for one in host memory."""
     matrix_flops: float = 0.0
     """Multiplies and adds that a matrix unit could do."""
     lane_ops: float = 0.0

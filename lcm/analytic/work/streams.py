@@ -13,6 +13,7 @@ from lcm.analytic.work.access import (
 from lcm.analytic.work.record import Work
 from lcm.graph import Op, TensorSpec
 from lcm.graph.kinds import Kind, base_name
+from lcm.graph.op import extent_of
 
 # Ops that take a few dozen instructions an element, where most take one or two.
 _TRANSCENDENTAL = frozenset(
@@ -27,13 +28,25 @@ def count_bytes(op: Op, kind: Kind) -> Work:
     """What any op does at the least: read its inputs and write its results, once each."""
     # An elementwise kernel is the same whichever pass calls it.
     work = Work(kind, kind, backward="backward" in op.name and kind not in ("pointwise", "copy"))
-    written = op.written
-    work.read_bytes = sum([spec.touched_bytes for spec in op.inputs if not spec.host])
-    work.written_bytes = sum([spec.touched_bytes for spec in written if not spec.host])
-    if tensors := op.inputs + written:
-        counts = [math.prod(spec.shape) for spec in tensors]
-        work.elements = work.lane_ops = max(counts)
-        work.dtype = tensors[counts.index(work.elements)].dtype
+    most, sizes = -1, []
+    for spec in op.inputs:
+        touched_bytes, _, numel = extent_of(spec)
+        sizes.append(-1 if spec.host else touched_bytes)
+        if not spec.host:
+            work.read_bytes += touched_bytes
+        if numel > most:
+            most, work.dtype = numel, spec.dtype
+    for spec in op.new_outputs:
+        touched_bytes, span_bytes, numel = extent_of(spec)
+        if not spec.host:
+            work.written_bytes += touched_bytes
+            work.new_bytes += span_bytes
+        if numel > most:
+            most, work.dtype = numel, spec.dtype
+    for index in op.mutates:
+        work.written_bytes += max(sizes[index], 0)
+    work.input_bytes, work.elements = tuple(sizes), max(most, 0)
+    work.lane_ops = work.elements
     return work
 
 

@@ -59,8 +59,10 @@ def run(weights: dict[str, np.ndarray], ops: Table, sites: Table, on_cpu: bool, 
     alone_ms = time_ms(slice(None), heads[..., :_TERMS], own)
     site_ms = alone_ms[:, op]
     if messages:
-        sender, site, edges = _edges(ops, sites)
-        gathered = NUMPY.sum_messages(sent, state, (sender, site), linear("messages.edge", edges))
+        edge = weights["messages.edge.weight"].swapaxes(1, 2)
+        gathered = NUMPY.sum_messages(
+            linear("messages.edge", np.zeros((1, edge.shape[1]))) + sent, state, *_edges(ops, sites), edge
+        )
         context = bounded(np, np.split(linear("context", gathered), 2, -1)[on_cpu], 1.5)
         context[..., 0] *= on_cpu
         shares, of_inputs = ops["input_shares"][op], cached_share(np, sites["slack"] + reach[:, op, None])
@@ -84,12 +86,10 @@ def run(weights: dict[str, np.ndarray], ops: Table, sites: Table, on_cpu: bool, 
     )
 
 
-def _edges(ops: Table, sites: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    op, neighbours = sites["ops"][:, 0], sites["ops"][:, 1:]
-    shares = np.column_stack([np.ones(len(op)), ops["input_shares"][op]])
-    site, slot = ((shares > 0.04) & (neighbours[:, :1] != ABSENT)).nonzero()
-    is_weight = neighbours[site, slot] == ABSENT
-    sender = np.where(is_weight, op[site], neighbours[site, slot])
-    slack = np.column_stack([ops["slack"][op], sites["slack"]])[site, slot]
-    numbers = [is_weight, shares[site, slot], slack.clip(-4, 8) / 4, ops["slack"][sender].clip(-4, 8) / 4]
-    return sender, site, np.column_stack([np.eye(3)[slot], *numbers])
+def _edges(ops: Table, sites: Table) -> tuple[np.ndarray, np.ndarray]:
+    op, neighbours = sites["ops"][:, 0], sites["ops"][:, 1:].T
+    shares, is_weight = np.vstack([np.ones(len(op)), ops["input_shares"][op].T]), neighbours == ABSENT
+    sender, slack = np.where(is_weight, op, neighbours), np.vstack([ops["slack"][op], sites["slack"].T])
+    numbers = [is_weight, shares, slack.clip(-4, 8) / 4, ops["slack"][sender].clip(-4, 8) / 4]
+    edges = np.stack(np.broadcast_arrays(*np.eye(3)[..., None], *numbers), -1)
+    return np.where((shares > 0.04) & ~is_weight[0], sender, ABSENT), edges

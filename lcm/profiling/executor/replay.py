@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lcm.errors import LcmError
-from lcm.graph import Graph, Op, TensorSpec, kinds
+from lcm.graph import Graph, Node, Op, TensorSpec, kinds
 from lcm.graph.graph import graph_of
 from lcm.graph.passes import fusion
 from lcm.profiling.executor.allowlist import refusal
