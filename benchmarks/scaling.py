@@ -48,7 +48,7 @@ def stages(predictor, ops):
     program = deep_network(ops)
     graph, tracing = cost_of(lambda: lcm.capture(*program, device=predictor.device))
     assert len(graph) == ops
-    _, predicting = cost_of(lambda: predictor.predict(graph))
+    _, predicting = cost_of(lambda: predictor.predict(graph).fits)
     return (*tracing, *predicting)
 
 

@@ -47,10 +47,11 @@ def lengths():
 def throughput(predictor, name, programs):
     graphs = [lcm.capture(*program, device=DEVICE) for program in programs]
     start = time.perf_counter()
-    predictor.predict_many(graphs)
-    elapsed_s = time.perf_counter() - start
-    ops = sum(map(len, graphs))
-    return name, f"{len(graphs)}", f"{ops:,}", f"{ops / elapsed_s:,.0f}"
+    costs = predictor.predict_many(graphs)
+    times_s = time.perf_counter() - start
+    assert all(cost.fits for cost in costs)
+    both_s, ops = time.perf_counter() - start, sum(map(len, graphs))
+    return name, f"{len(graphs)}", f"{ops:,}", f"{ops / times_s:,.0f}", f"{ops / both_s:,.0f}"
 
 
 def feed_forward(rows, width, hidden):
@@ -101,7 +102,7 @@ def main():
         "BERT, many lengths": lengths,
     }
     rows = [throughput(predictor, name, programs()) for name, programs in sets.items()]
-    print(table([("graphs", "count", "ops", "ops a second"), *rows]), end="\n\n")
+    print(table([("graphs", "count", "ops", "ops a second", "with memory read too"), *rows]), end="\n\n")
     if options.candidates:
         search(predictor, options.candidates)
 

@@ -1,9 +1,11 @@
-"""Time lcm beside PyTorch's RuntimeEstimator and MemTracker, in one warm process.
+"""lcm is timed beside PyTorch's `RuntimeEstimator` and `MemTracker`, in one warm process.
 
-    python benchmarks/speed.py [--rounds 3]
+python benchmarks/speed.py [--rounds 5] [--timm 21]
 
-Each timing is of a batch size that the tool has not seen. A figure is the median of the rounds, but
-where the peers take over 3 s they are timed once, and after 10 s they are stopped.
+Each timing is of a batch size that the tool has not seen, and a figure is the median of the rounds. Where
+the peers take over 3 s they are timed once. lcm works out memory only when it is read, so it is timed both
+with that, which is the like of the two peers together, and for the time alone, as a search uses it. The last
+row has the medians over a seeded sample of all timm models, each at its own image size.
 """
 
 import argparse
@@ -12,8 +14,7 @@ import copy
 import gc
 import io
 import itertools
-import math
-import signal
+import random
 import statistics
 import time
 from functools import partial
@@ -30,11 +31,10 @@ from lcm.cost.text import table
 from lcm.workloads.weightless import weightless
 
 ONCE_OVER_S = 3
-PATIENCE_S = 10
 
 
-def images(batch, device):
-    return torch.empty(batch, 3, 224, 224, device=device)
+def images(batch, device, size=(3, 224, 224)):
+    return torch.empty(batch, *size, device=device)
 
 
 def tokens(batch, device):
@@ -91,68 +91,73 @@ class Peers:
             self.optimizer.zero_grad()
 
 
-class OutOfPatience(BaseException):
-    pass
-
-
-def give_up(*_):
-    raise OutOfPatience
-
-
-def seconds(work):
-    """Infinite if it is stopped."""
+def seconds(work, *arguments):
     gc.collect()
-    signal.alarm(PATIENCE_S)
     start = time.perf_counter()
-    try:
-        work()
-    except OutOfPatience:
-        return math.inf
-    finally:
-        signal.alarm(0)
+    work(*arguments)
     return time.perf_counter() - start
 
 
 def compare(predictor, model, inputs, train, rounds):
-    """The op count, and the seconds of the peers, of lcm from the module, and of lcm from a graph."""
+    """The op count, the peers' ms, and lcm's: from the module, from a graph, and for a graph's time alone."""
     model.train(train)
     step = {"train": True, "loss": loss_of, "optimizer": "adamw"} if train else {}
-    peers = Peers(model, inputs, train)
-    batches = itertools.count(32 if train else 2)
-    peers_s, module_s, graph_s = [], [], []
+    peers, batches = Peers(model, inputs, train), itertools.count(32 if train else 2)
+    gc.freeze()  # Or each collection would walk all that was imported.
+
+    def new_inputs():
+        return (inputs(next(batches), "meta"),)
+
+    def new_graph():
+        return lcm.capture(model, new_inputs(), device="h100", **step)
+
+    peers_s, module_s, graph_s, time_s = [], [], [], []
     for _ in range(1 + rounds):
-        batch = next(batches)
-        graph = lcm.capture(model, (inputs(next(batches), "meta"),), device="h100", **step)
-        module_s.append(seconds(partial(predictor.predict, model, (inputs(batch, "meta"),), **step)))
-        graph_s.append(seconds(partial(predictor.predict, graph)))
+        module_s.append(seconds(lambda args: predictor.predict(model, args, **step).fits, new_inputs()))
+        graph_s.append(seconds(lambda graph: predictor.predict(graph).fits, new_graph()))
+        time_s.append(seconds(predictor.predict, new_graph()))
         if not peers_s or peers_s[0] < ONCE_OVER_S:
-            peers_s.append(seconds(partial(peers, batch)))
+            peers_s.append(seconds(peers, next(batches)))
     # The first round warms the process.
-    return len(graph), *(statistics.median(times[1:] or times) for times in (peers_s, module_s, graph_s))
+    times_ms = [1e3 * statistics.median(each[1:] or each) for each in (peers_s, module_s, graph_s, time_s)]
+    peers_ms, *own_ms = times_ms
+    return len(new_graph()), peers_ms, *(each for ms in own_ms for each in (ms, peers_ms / ms))
+
+
+def timm_sample(predictor, count, rounds):
+    for name in random.Random(0).sample(timm.list_models(), count):
+        with weightless():
+            model = timm.create_model(name)
+        inputs = partial(images, size=model.pretrained_cfg["input_size"])
+        yield compare(predictor, model, inputs, False, rounds)
+
+
+def row(name, step, figures):
+    formats = ("{:,.0f}", "{:,.0f}", *["{:,.1f}", "{:,.0f}x"] * 3)
+    return name, step, *map(str.format, formats, figures)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--models", nargs="*", default=MODELS, help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--timm", type=int, default=21, help="how many timm models to sample")
     parser.add_argument("--bundle")
     options = parser.parse_args()
     predictor = lcm.Predictor(device="h100", store=None, bundle=options.bundle)
-    signal.signal(signal.SIGALRM, give_up)
-    rows = [
-        ("model", "step", "ops", "peers, ms", "from a module, ms", "faster", "from a graph, ms", "faster")
-    ]
+    own = ("from a module, ms", "faster", "from a graph, ms", "faster", "its time alone, ms", "faster")
+    rows = [("model", "step", "ops", "peers, ms", *own)]
     for name in options.models:
         build, inputs = MODELS[name]
         with weightless():
             model = build()
-        for train in (False, True):
-            gc.freeze()  # Or each collection would walk all that was imported.
-            ops, peers_s, *own_s = compare(predictor, model, inputs, train, options.rounds)
-            over, peers_s = ">" * (peers_s > PATIENCE_S), min(peers_s, PATIENCE_S)
-            own = [cell for s in own_s for cell in (f"{s * 1e3:,.1f}", f"{over}{peers_s / s:.0f}x")]
-            step = "training" if train else "inference"
-            rows.append((name, step, f"{ops:,}", f"{over}{peers_s * 1e3:,.0f}", *own))
+        for step in ("inference", "training"):
+            rows.append(
+                row(name, step, compare(predictor, model, inputs, step == "training", options.rounds))
+            )
+    if sample := list(timm_sample(predictor, options.timm, min(options.rounds, 2))):
+        medians = map(statistics.median, zip(*sample, strict=True))
+        rows.append(row(f"median of {len(sample)} timm models", "inference", medians))
     print(table(rows, left=2))
 
 

@@ -15,6 +15,7 @@ from lcm.tracing.shapes import map_leaves
 _COPIES = frozenset({"aten.copy_", "aten._to_copy"})
 _INDEXING = frozenset({"aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl_"})
 _HOST_LENGTHS = frozenset({"aten._pack_padded_sequence", "aten._ctc_loss", "aten._ctc_loss_backward"})
+_PLAIN = (Input, int, float, str)
 _SYMBOLS = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
 
 
@@ -61,9 +62,10 @@ def describe(
     """`arguments` and `result` have specs for tensors."""
     inputs: list[TensorSpec] = []
     numbered, owned = {}, {}
+    collect = _collector(inputs)
     for name, value in arguments.items():
         start = len(inputs)
-        numbered[name] = map_leaves(_collector(inputs), TensorSpec, value)
+        numbered[name] = map_leaves(collect, TensorSpec, value)
         owned[name] = range(start, len(inputs))
 
     device = arguments.get("device")
@@ -138,7 +140,7 @@ def _crosses_devices(op: Op) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, bool | int | float | str | Input):
+    if value is None or isinstance(value, _PLAIN):
         return value
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))

@@ -24,6 +24,8 @@ from lcm.graph import StorageKind
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, type, torch.dtype, torch.device, torch.Size})
 _SHARED = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.utils.data.Dataset)
+_REGISTERED = ("_parameters", "_buffers", "_modules")
+_LASTING = (nn.Module, nn.Parameter, torch.optim.Optimizer)
 _MAX_OBJECT_DEPTH = 6
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -63,11 +65,7 @@ class Copier:
 
     def release(self) -> None:
         """Let go of the copies, so that a tensor dies when the program drops it, as an old KV cache does."""
-        self._copies = {
-            key: value
-            for key, value in self._copies.items()
-            if isinstance(value, nn.Module | nn.Parameter | torch.optim.Optimizer)
-        }
+        self._copies = {key: value for key, value in self._copies.items() if isinstance(value, _LASTING)}
 
     def _copy(self, value: Any, name: str) -> Any:
         kind = type(value)
@@ -76,10 +74,10 @@ class Copier:
         if id(value) in self._copies:
             self._stateful += self._copies[id(value)] is not value
             return self._copies[id(value)]
-        if isinstance(value, torch.Tensor):
-            return self._remember(value, self._tensor(value, name))
         if isinstance(value, nn.Module):
             return self._module(value, name)
+        if isinstance(value, torch.Tensor):
+            return self._remember(value, self._tensor(value, name))
         if isinstance(value, dict | list | deque | set):
             return self._container(value, name)
         if isinstance(value, tuple):
@@ -145,15 +143,20 @@ class Copier:
         self._kind, self._depth, self._prefix = "buffer", 0, prefix
         self._module_depth += 1
         # These come first, so that a tensor or module that an attribute also refers to gets its proper name.
-        named = ("_parameters", "_buffers", "_modules")
-        for field in named:
-            state[field] = {key: self._copy(value, prefix + key) for key, value in state[field].items()}
+        for field in _REGISTERED:
+            state[field] = registered = dict(state[field])
+            for key, value in registered.items():
+                registered[key] = self._copy(value, prefix + key)
         for key, value in state.items():
             kind = type(value)
-            if kind in _ATOMS or key in named:
-                continue
-            empty = (kind is OrderedDict or kind is set) and not value
-            state[key] = kind() if empty else self._copy(value, prefix + key)
+            if kind is OrderedDict or kind is set:  # Most are a module's dozen empty tables of hooks.
+                state[key] = self._copy(value, prefix + key) if value else kind()
+            elif not (
+                kind in _ATOMS
+                or key in _REGISTERED
+                or (kind is tuple and _ATOMS.issuperset(map(type, value)))
+            ):
+                state[key] = self._copy(value, prefix + key)
         self._module_depth -= 1
         self._kind, self._depth, self._prefix = outer
         if state.get("use_nested_tensor") and isinstance(module, nn.TransformerEncoder):

@@ -41,6 +41,8 @@ def tracing_environment() -> Iterator[None]:
         for owner, name, replacement in _replacements():
             stack.callback(setattr, owner, name, original := getattr(owner, name))
             setattr(owner, name, _in_tracing_thread(original, replacement))
+        stack.callback(setattr, nn.Module, "_call_impl", call := nn.Module._call_impl)
+        nn.Module._call_impl = _calling_modules(call)  # type: ignore[method-assign]
         for owner in (_optimizers, _foreach):
             owner._foreach_supported_types.append(StandIn)
             stack.callback(owner._foreach_supported_types.remove, StandIn)
@@ -98,7 +100,6 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
     return [
         *optional,
         (torch._ops.HigherOrderOperator, "dispatch", opaque.higher_order),
-        (nn.Module, "_call_impl", _call_module),
         (torch.autocast, "__init__", _make_autocast),
         (torch.autocast, "__enter__", _enter_autocast),
         (torch.autocast, "__exit__", _exit_autocast),
@@ -119,10 +120,17 @@ def _in_tracing_thread(original: Callable[..., Any], replacement: Callable[..., 
     return either
 
 
-def _call_module(recorder: Recorder, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if id(module) not in recorder.scopes.paths:
-        recorder.on_unknown_module(module)
-    return recorder.scopes.run(module, call, args, kwargs)
+def _calling_modules(call: Callable[..., Any]) -> Callable[..., Any]:
+    """As `_in_tracing_thread`, with one frame less for each of the program's many calls."""
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := active.recorder) is None:
+            return call(module, *args, **kwargs)
+        if id(module) not in recorder.scopes.paths:
+            recorder.on_unknown_module(module)
+        return recorder.scopes.run(module, call, args, kwargs)
+
+    return call_module
 
 
 def _refuse_cuda(recorder: Recorder, init: Any) -> None:

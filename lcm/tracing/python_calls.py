@@ -2,15 +2,14 @@
 
 import sys
 import sysconfig
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 Span = tuple[int, int]
@@ -73,12 +72,14 @@ class PythonCalls:
         if not self._counted:
             return [None] * len(spans)
         log = self._log.copy()
-        keys = list(map(id, log))  # Hashing a code object is slow.
-        codes, counts = dict(zip(keys, log, strict=True)), Counter(keys)
-        kept = {
-            key for key, code in codes.items() if counts[key] >= _FEWEST_CALLS and _is_own(code.co_filename)
-        }
-        so_far = [0, *accumulate(map(kept.__contains__, keys))]
+        identities = np.fromiter(map(id, log), np.int64, len(log))  # Hashing a code object is slow.
+        _, first, code, counts = np.unique(
+            identities, return_index=True, return_inverse=True, return_counts=True
+        )
+        kept = (counts >= _FEWEST_CALLS) & np.array(
+            [_is_own(log[at].co_filename) for at in first.tolist()], bool
+        )
+        so_far = [0, *kept[code].cumsum().tolist()]
         return [so_far[end] - so_far[start] for start, end in spans]
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:

@@ -163,6 +163,8 @@ class Recorder:
                 key.append(value.spec)
             elif kind is int or value is None:
                 key.append(value)
+            elif kind is bool or kind is float:
+                key.append((kind, value))  # 1, 1.0 and True are equal, but promote differently.
             elif kind is list or kind is tuple:
                 key.append(tuple(self._key(value, tensors)))
             elif isinstance(value, torch.Tensor):
@@ -171,7 +173,7 @@ class Recorder:
             elif isinstance(value, torch.Generator | torch.ScriptObject):
                 key.append(kind)
             else:
-                key.append((kind, value))  # 1, 1.0 and True are equal, but promote differently.
+                key.append((kind, value))
         return key
 
     def _first_call(self, func: Overload, args: Any, kwargs: Any, tensors: list[StandIn], key: Any) -> Any:

@@ -32,16 +32,24 @@ class Scopes:
         self._owners = [""]
 
     def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a module. This runs under the hook that counts Python calls, so it makes few of its own."""
         outer = self._module, self._entered_in
-        self._enter(self.paths.get(id(module), self._module), internals.running_backward_id())
+        self._module, self._entered_in = (
+            self.paths.get(id(module), self._module),
+            internals.running_backward_id(),
+        )
+        self._first_numbers.append(internals.next_sequence_number())
+        self._owners.append(self._module)
         self._depth += 1
         try:
             return call(module, *args, **kwargs)
         finally:
             self._depth -= 1
-            self._enter(*outer)
+            self._module, self._entered_in = outer
+            self._first_numbers.append(internals.next_sequence_number())
+            self._owners.append(self._module)
             if not type(module).__name__.endswith("Loss"):
-                self._ends[min(self._depth, 1)] = len(self._entries)
+                self._ends[self._depth > 0] = len(self._entries)
 
     def locate(self, tensors: list[Any]) -> tuple[str, Phase]:
         backward = internals.running_backward_id()
@@ -68,11 +76,6 @@ class Scopes:
 
     def restart(self) -> None:
         self.phase, self._accumulated, self.follows_program, self._ends = "forward", False, True, [0, 0]
-
-    def _enter(self, path: str, backward: int) -> None:
-        self._module, self._entered_in = path, backward
-        self._first_numbers.append(internals.next_sequence_number())
-        self._owners.append(path)
 
     def _locate_in_backward(self, backward: int) -> str:
         if self.follows_program and self.phase != "backward":

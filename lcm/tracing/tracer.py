@@ -157,7 +157,7 @@ def _stays_on_host(graph: Graph) -> bool:
 
 
 def _with_host_work_flagged(graph: Graph) -> Graph:
-    if not any(storage.host and storage.size_bytes > _MAX_HOST_ELEMENTS for storage in graph.storages):
+    if not (graph.storages.size_bytes[graph.storages.host] > _MAX_HOST_ELEMENTS).any():
         return graph
     for node in graph.nodes:
         specs = (*node.op.inputs, *node.op.new_outputs)

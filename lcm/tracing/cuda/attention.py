@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,12 @@ class Problem(NamedTuple):
     @property
     def since_2_14(self) -> bool:
         """It changed the heads and the dropout that cuDNN takes, and gave the efficient kernel groups."""
-        return TorchVersion(self.torch_version or torch.__version__) >= "2.14"
+        return _is_at_least(self.torch_version or str(torch.__version__), "2.14")
+
+
+@cache
+def _is_at_least(version: str, release: str) -> bool:
+    return TorchVersion(version) >= release
 
 
 def default_order(capability: Capability) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from lcm.tracing.shapes.registry import RULES, check
 _SCALAR = TensorSpec((), (), "float32")
 # Their kernels hand the first two operands to TensorIterator in the other order.
 _SWAPPED = frozenset({"aten.threshold_backward", "aten.leaky_relu_backward", "aten.rsub"})
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _result_dtypes: dict[tuple[Any, ...], str | None] = {}
 
 
@@ -44,10 +45,12 @@ def run_for_real(schema: Schema, arguments: dict[str, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
     """Apply `function` to each `kind` in nested lists and tuples."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple) and not isinstance(value, TensorSpec):
-        items = [map_leaves(function, kind, item) for item in value]
+        items = [item if type(item) is int else map_leaves(function, kind, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
