@@ -61,7 +61,7 @@ def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None 
     """
     allocations, reserved = _allocations(graph, device, workspace_bytes), 0
     if device.kind == "cuda":
-        sizes, pools, first_step, next_step = _schedule(graph, allocations)
+        sizes, pools, first_step, next_step = _allocator_calls(graph, allocations)
         starts, granted = sizes.copy(), sizes.copy()
         # A small block is always cut to size, so only the large ones depend on what the first step cached.
         large = allocations.size_bytes[np.maximum(next_step, ~next_step)] > SMALL_BYTES
@@ -85,7 +85,7 @@ def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | 
     failing, working = roomy.peak_bytes, roomy.reserved_bytes
     while working - failing > max(working // 200, BLOCK_BYTES):
         cap = (failing + working) // 2
-        if _runs_within(_schedule(graph, allocations), cap):
+        if _runs_within(_allocator_calls(graph, allocations), cap):
             working = cap
         else:
             failing = cap
@@ -138,7 +138,7 @@ def _allocations(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray |
     return _Allocations(*np.concatenate(parts, 1))
 
 
-class _Schedule(NamedTuple):
+class _AllocatorCalls(NamedTuple):
     """The allocator's calls. An event is an allocation's number, or its complement for the release."""
 
     sizes: list[int]
@@ -149,7 +149,7 @@ class _Schedule(NamedTuple):
     next_step: np.ndarray
 
 
-def _schedule(graph: Graph, allocations: _Allocations) -> _Schedule:
+def _allocator_calls(graph: Graph, allocations: _Allocations) -> _AllocatorCalls:
     sizes, _, made_at, start, end = allocations
     sizes = (sizes + BLOCK_BYTES - 1) & -BLOCK_BYTES
     # Each stream has a pool for large blocks and one for small ones.
@@ -160,10 +160,10 @@ def _schedule(graph: Graph, allocations: _Allocations) -> _Schedule:
     order = np.concatenate([2 * made_at[made], 2 * end[freed] + 1]).argsort(kind="stable")
     events = np.concatenate([made, ~freed])[order]
     recurring = events[~is_kept[np.maximum(events, ~events)]]
-    return _Schedule(sizes.tolist(), [pools[key] for key in keys], events, recurring)
+    return _AllocatorCalls(sizes.tolist(), [pools[key] for key in keys], events, recurring)
 
 
-def _runs_within(schedule: _Schedule, cap_bytes: int) -> bool:
+def _runs_within(schedule: _AllocatorCalls, cap_bytes: int) -> bool:
     """Whether the first step and the next find room."""
     sizes, pools, first_step, next_step = schedule
     every = set(pools)

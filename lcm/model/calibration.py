@@ -33,7 +33,7 @@ class Line:
 
     def __call__(self, risks: np.ndarray) -> np.ndarray:
         exponent = np.log(risks[:, : len(self.powers)]) @ np.array(self.powers)
-        return (self.scale * np.exp(exponent)).clip(LEAST_SPREAD, UNBACKED_SPREAD)
+        return np.minimum(np.maximum(self.scale * np.exp(exponent), LEAST_SPREAD), UNBACKED_SPREAD)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,11 @@ class Coverage:
     transfer: dict[str, float] = field(default_factory=dict)
     """What left-out GPUs needed, by "LEVEL/EXPERT/op" or "LEVEL/EXPERT/step"."""
 
+    @cached_property
+    def by_group(self) -> dict[Tokens, Any]:
+        """A cache for `widening`."""
+        return {}
+
     def scarcity(self, tokens: Tokens) -> float:
         """The network learns few labels by heart, so its error on those understates that on others."""
         return (self.kernel_counts.get(tokens.kernel, 0) / 1000 + 0.05) ** (-1 / 3)
@@ -76,13 +82,11 @@ def widening(
     roofline_ms: np.ndarray,
     setting: Setting,
 ) -> Widening:
-    unbacked = np.array([_last(each.variant).startswith(("other", "kernel")) for each in groups])
-    variance = unbacked * UNBACKED_SPREAD**2
+    known = [_known(coverage, seen, each, setting) for each in groups]
     # For each sentence: the groups that it concerns, and the words that fill its gap.
     found: dict[tuple[str, str], tuple[np.ndarray, dict[str, None]]] = {}
-    for group in np.flatnonzero(~unbacked).tolist():
-        for spread, start, words, end in _novelties(groups[group], coverage, seen, setting):
-            variance[group] += spread**2
+    for group, (_, sentences) in enumerate(known):
+        for start, words, end in sentences:
             concerned, fillers = found.setdefault((start, end), (np.zeros(len(groups), bool), {}))
             concerned[group], fillers[words] = True, None
     reasons = {
@@ -90,17 +94,19 @@ def widening(
         for (start, end), (concerned, fillers) in found.items()
     }
 
-    sizes = np.log2([coverage.sizes_ms.get(each.precision, (1e-30, 1e30)) for each in groups])[group_of]
-    below, above = sizes[:, 0] - np.log2(roofline_ms), np.log2(roofline_ms) - sizes[:, 1]
+    by_op = np.array([numbers for numbers, _ in known]).T.take(group_of, 1)
+    unbacked, variance, smallest, largest, step_transfer, op_transfer = by_op
+    size = np.log2(roofline_ms)
+    below, above = smallest - size, size - largest
     for octaves, word in ((above, "larger"), (below, "smaller")):
         if (outside := octaves > 1).any():
             reasons[f"Some ops are {word} than any of their kind that the model was trained on."] = outside
-    variance = variance[group_of] + (SPREAD_AN_OCTAVE * np.maximum(below, above).clip(0, 10)) ** 2
+    variance += (SPREAD_AN_OCTAVE * np.minimum(np.maximum(np.maximum(below, above), 0), 10)) ** 2
 
     asked = torch_release(setting.torch_version)
     trained = coverage.torch_releases.get(device_key(setting.device), CURRENT_TORCH)
-    known = [not each.era or each.era in seen for each in groups]
-    if asked and asked != trained and not (asked < CURRENT_TORCH and np.mean(known) > 0.5):
+    knows_era = 2 * sum(not each.era or each.era in seen for each in groups) > len(groups)
+    if asked and asked != trained and not (asked < CURRENT_TORCH and knows_era):
         variance += coverage.drift**2 * releases_between(asked, trained)
         reason = "The model is fitted to torch {}.{}, and this is {}.{}, whose kernels may differ."
         reasons[reason.format(*trained, *asked)] = np.ones(len(group_of), bool)
@@ -112,11 +118,23 @@ def widening(
         reason = f"The model has few or no measurements of compiled {mode} on the {setting.device.name}."
         reasons[reason] = np.ones(len(group_of), bool)
 
-    step, op = (
-        np.sqrt(variance + np.array([coverage.transfer_spread(each, *of) for each in groups])[group_of] ** 2)
-        for of in ((coverage.supported, "step"), (coverage.timed, "op"))
-    )
-    return Widening(step, np.maximum(op, step), unbacked[group_of], reasons)
+    step, op = np.sqrt(variance + step_transfer**2), np.sqrt(variance + op_transfer**2)
+    return Widening(step, np.maximum(op, step), unbacked > 0, reasons)
+
+
+def _known(
+    coverage: Coverage, seen: Container[str], tokens: Tokens, setting: Setting
+) -> tuple[tuple[float, ...], list[tuple[str, ...]]]:
+    """What holds for a group whatever its sizes: the numbers that `widening` unpacks, and its sentences."""
+    if (found := coverage.by_group.get(tokens)) is None:
+        unbacked = _last(tokens.variant).startswith(("other", "kernel"))
+        novelties = [] if unbacked else list(_novelties(tokens, coverage, seen, setting))
+        variance = UNBACKED_SPREAD**2 if unbacked else sum(spread**2 for spread, *_ in novelties)
+        sizes = map(math.log2, coverage.sizes_ms.get(tokens.precision, (1e-30, 1e30)))
+        uses = (coverage.supported, "step"), (coverage.timed, "op")
+        numbers = (unbacked, variance, *sizes, *(coverage.transfer_spread(tokens, *use) for use in uses))
+        found = coverage.by_group[tokens] = numbers, [each[1:] for each in novelties]
+    return found
 
 
 def releases_between(first: tuple[int, int], second: tuple[int, int]) -> int:

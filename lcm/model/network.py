@@ -93,10 +93,11 @@ class Output(NamedTuple):
     """(families, members, sites)."""
     family_shifts: Array
     """Likewise: how much longer each family would take, as the log of the time above the floor."""
+    workspace_logits: Array
+    """(2, members, sites), and the context's shifts likewise. Training keeps both near zero."""
+    context: Array
     embeddings: dict[int, Array]
     """By expert, (members, its ops, width)."""
-    departure: Array
-    """One number: how far the corrections that few labels constrain are from none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +155,7 @@ class Gnn:
         reach = bounded(xp, heads.cache_reach[0], 1.5)
         cached = cached_share(xp, ops["slack"] + reach)
         alone_ms, floor_ms = time_ms(heads.terms, cached)
-        site_ms, context = alone_ms, 0 * reach
+        site_ms, context = alone_ms, 0 * heads.cache_reach
         if self.shape.message_passing:
             context = self._context(inputs, embeddings)
             cached = cached + (input_shares * (cached_share(xp, input_slack + reach) - cached)).sum(0)
@@ -165,7 +166,7 @@ class Gnn:
 
         slowdown = _MOST_SLOWDOWN * sigmoid(xp, self._linear("slowdown", sites["whole"])[..., 0] - 2.5)
         gaps_ms = _GAP_MS * xp.exp(bounded(xp, self.weights["log_gap"], 1)) * ops["launches"]
-        scale, extra = heads.workspace * (ops["learns_workspace"] * sites["leads"])
+        scale, extra = workspace = heads.workspace * (ops["learns_workspace"] * sites["leads"])
         return Output(
             time_ms=site_ms,
             alone_ms=alone_ms,
@@ -176,8 +177,9 @@ class Gnn:
             log_spread=bounded(xp, heads.spread[0], 3) - 2.5,
             family_chances=chances,
             family_shifts=shifts - shift,
+            workspace_logits=workspace,
+            context=context,
             embeddings=embeddings,
-            departure=4 * (ops["on_gpu"] * (abs(scale) + extra * extra)).mean() + (context * context).mean(),
         )
 
     def novelty(self, embeddings: dict[int, np.ndarray]) -> np.ndarray:
@@ -237,8 +239,8 @@ def pace_ms(lib: ArrayLibrary, terms: Array, cached: Array) -> Array:
     memory = memory + (cache - memory) * cached
     # A soft maximum: the cube root of the sum of the cubes. Shares of the busiest cannot overflow.
     busiest = lib.detach(lib.xp.maximum(lib.xp.maximum(compute, memory), lanes))
-    cubes = sum(share * share * share for share in (compute / busiest, memory / busiest, lanes / busiest))
-    return launch + busiest * cubes ** (1 / 3) + extra * (1 - 0.5 * cached)
+    a, b, c = compute / busiest, memory / busiest, lanes / busiest
+    return launch + busiest * (a * a * a + b * b * b + c * c * c) ** (1 / 3) + extra * (1 - 0.5 * cached)
 
 
 def cached_share(xp: Any, slack: Array) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lcm import __version__
 from lcm.errors import LcmError, first_line, require
 
 DEFAULT_TRACKING_URI = "sqlite:///mlflow.db"
@@ -43,8 +44,6 @@ def fetched(uri: str) -> Iterator[Path]:
 
 def save_model(bundle: Path, folder: Path) -> None:
     """Wrap a saved bundle as an mlflow model. It names a loader, so nothing in it is pickled."""
-    from lcm import __version__
-
     require("mlflow.pyfunc").save_model(
         str(folder),
         loader_module="lcm.predictor.served",

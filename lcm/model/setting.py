@@ -79,7 +79,7 @@ def known_as(device: DeviceSpec, known: Iterable[DeviceSpec]) -> DeviceSpec:
     shares only its name, as virtual CPUs do, must not be taken for it.
     """
     for spec in known:
-        if device_key(spec) == device_key(device):
+        if spec.name == device.name and spec.processors == device.processors:
             rates = zip(_rates(spec), _rates(device), strict=True)
             if all(abs(math.log(old / new)) < _SAME_DEVICE[device.kind] for old, new in rates):
                 return spec

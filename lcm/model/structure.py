@@ -10,7 +10,7 @@ Many graphs are laid end to end and worked on as one, since each NumPy call has 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,38 +65,17 @@ def structures_of(graphs: Sequence[Graph], *, split: bool) -> list[Structure]:
     node_calls = [np.array(own, int)[graph.nodes.op] for own, graph in zip(own_calls, graphs, strict=True)]
     calls, call = list(numbers), np.concatenate(node_calls)
     ops, kernels = _kernels(calls, call, split)
-    first_node = np.cumsum([0, *map(len, graphs)])
-    graph = np.searchsorted(first_node, kernels.node, "right") - 1
-    first_kernel = np.searchsorted(kernels.node, first_node)
+    first_node = np.array([0, *accumulate(map(len, graphs))])
+    graph = first_node.searchsorted(kernels.node, "right") - 1
+    edges = _edges(kernels, *_accesses(graphs, calls, call, kernels))
+    table, site = _sites(graph, kernels, *edges, np.where(kernels.leads, call[kernels.node], ABSENT))
 
-    neighbours, distances = _edges(kernels, *_accesses(graphs, calls, call, kernels))
-    neighbours[0, np.diff(graph, prepend=-1) > 0] = ABSENT
-    # What is read for the first time was last read one whole step ago.
-    whole_step = np.where(
-        np.diff(first_kernel) > 1, _distance(np.bincount(graph, kernels.moved_bytes, len(graphs))), ABSENT
-    )
-    table = np.empty((len(graph), 1 + CALL + 1), ">i4")  # Big-endian, so that rows sort as their bytes do.
-    table.T[:] = [
-        graph,
-        kernels.op,
-        *np.where(neighbours == ABSENT, ABSENT, kernels.op[neighbours]),
-        *np.where(distances == ABSENT, whole_step[graph], distances),
-        np.where(kernels.leads, call[kernels.node], ABSENT),
-    ]
-    _, example, site = np.unique(table.view(f"V{table.itemsize * table.shape[1]}")[:, 0], True, True)
-    sites, first_site = (
-        table[example, 1:].astype(np.int32),
-        np.searchsorted(graph[example], range(len(graphs) + 1)),
-    )
-    nodes, site = (
-        (kernels.node - first_node[graph]).astype(np.int32),
-        (site - first_site[graph]).astype(np.int32),
-    )
+    first_site, first_kernel = (each.searchsorted(range(len(graphs) + 1)) for each in (table[:, 0], graph))
+    nodes, site = np.array([kernels.node - first_node[graph], site - first_site[graph]], np.int32)
+    bounds = zip(own_calls, pairwise(first_site.tolist()), pairwise(first_kernel.tolist()), strict=True)
     return [
-        Structure(calls, ops, own, sites[low:high], nodes[start:end], site[start:end])
-        for own, (low, high), (start, end) in zip(
-            own_calls, pairwise(first_site.tolist()), pairwise(first_kernel.tolist()), strict=True
-        )
+        Structure(calls, ops, own, table[low:high, 1:], nodes[start:end], site[start:end])
+        for own, (low, high), (start, end) in bounds
     ]
 
 
@@ -128,30 +107,25 @@ def _accesses(
     graphs: Sequence[Graph], calls: list[Op], call: np.ndarray, kernels: _Kernels
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The storage, the kernel and the kind of each access to memory, sorted in that order."""
-    first_storage = np.cumsum([0, *(len(graph.storages) for graph in graphs)]).tolist()
-    storages = np.concatenate([graph.nodes.operands + first for graph, first in zip(graphs, first_storage)])  # noqa: B905
+    first_storages = accumulate((len(graph.storages) for graph in graphs), initial=0)
+    storages = np.concatenate([graph.nodes.operands + next(first_storages) for graph in graphs], dtype=int)
     kinds = [_operand_kinds(len(op.inputs), len(op.outputs), op.aliases, op.mutates) for op in calls]
     arity = np.array([*map(len, kinds)], int)
     first_operand = starts(arity[call])[kernels.node]
 
-    leading, (first, second) = (
-        kernels.leads.nonzero()[0],
-        ((each != ABSENT).nonzero()[0] for each in (kernels.first, kernels.second)),
-    )
-    own_call = call[kernels.node[leading]]
+    # An access is one integer, so that they sort fast: the storage above the kernel above the kind.
+    accesses = []
+    for operand, kind in ((kernels.first, _READS_FIRST), (kernels.second, _READS_SECOND)):
+        (readers,) = (operand != ABSENT).nonzero()
+        accesses.append(storages[(first_operand + operand)[readers]] << 32 | readers << 2 | kind)
+    (leaders,) = kernels.leads.nonzero()
+    own_call = call[kernels.node[leaders]]
     counts = arity[own_call]
-    places = [
-        (first_operand + kernels.first)[first],
-        (first_operand + kernels.second)[second],
-        ranges(first_operand[leading], counts),
-    ]
-    kind = np.frombuffer(b"".join(kinds), np.int8)[ranges(starts(arity)[own_call], counts)]
-    events = np.concatenate(
-        [4 * first + _READS_FIRST, 4 * second + _READS_SECOND, 4 * leading.repeat(counts) + kind]
-    )
-    events |= storages[np.concatenate(places)].astype(int) << 32
-    events.sort()
-    return events >> 32, events >> 2 & 2**30 - 1, events & 3
+    own_kinds = np.frombuffer(b"".join(kinds), np.int8)[ranges(starts(arity)[own_call], counts)]
+    own_storages = storages[ranges(first_operand[leaders], counts)]
+    accesses.append(own_storages << 32 | leaders.repeat(counts) << 2 | own_kinds)
+    packed = np.sort(np.concatenate(accesses))
+    return packed >> 32, packed >> 2 & 2**30 - 1, packed & 3
 
 
 @lru_cache(maxsize=1024)
@@ -186,6 +160,22 @@ def _edges(
     clock = starts(kernels.moved_bytes)
     distances[kind[again], kernel[again]] = _distance(clock[kernel[again]] - clock[kernel[again - 1]])
     return neighbours, distances
+
+
+def _sites(
+    graph: np.ndarray, kernels: _Kernels, neighbours: np.ndarray, distances: np.ndarray, call: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows of the kernels, each led by its graph, and the row of each kernel."""
+    neighbours[0, 1:][graph[1:] != graph[:-1]] = ABSENT
+    # What is read for the first time was last read one whole step ago.
+    whole_step = np.where(np.bincount(graph) > 1, _distance(np.bincount(graph, kernels.moved_bytes)), ABSENT)
+    neighbours = np.where(neighbours == ABSENT, ABSENT, kernels.op[neighbours])
+    distances = np.where(distances == ABSENT, whole_step[graph], distances)
+    # Big-endian rows sort as their bytes do, so each can be compared as one value.
+    table = np.array([graph, kernels.op, *neighbours, *distances, call], ">i4").T.copy()
+    rows = table.view(f"V{table.itemsize * table.shape[1]}")[:, 0]
+    _, example, site = np.unique(rows, return_index=True, return_inverse=True)
+    return table[example].astype(np.int32), site
 
 
 def _distance(between_bytes: np.ndarray) -> np.ndarray:

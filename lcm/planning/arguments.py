@@ -12,8 +12,7 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
 from lcm.graph import Graph
 from lcm.predictor import Predictor
-from lcm.tracing import as_graph
-from lcm.tracing.retargeting import STEP_OPTIONS
+from lcm.tracing import STEP_OPTIONS, as_graph
 
 ProgramLike = Any
 """A Graph, (model, args) or (model, args, kwargs)."""

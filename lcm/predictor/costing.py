@@ -1,7 +1,7 @@
 """From the evidence on a graph to its Cost."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -28,18 +28,15 @@ def cost_from(
     capacity_bytes = limit_bytes or device.memory_bytes
     whole = cost_of(graph, case.whole) if case.whole and case.is_measured_whole else _NOT_MEASURED
     verdict = judge(case, whole.time_ms or forecast.time_ms(), policy.tolerance)
-    replayed: list[Footprint] = []
 
+    @cache
     def memory() -> Footprint:
-        """Replaying the allocator takes as long as all the rest, so it waits until someone asks."""
-        if replayed:
-            return replayed[0]
+        """Replaying the allocator is much of an answer's time, so it waits until someone asks."""
         # A guessed graph's measurement is of the guess, so its memory keeps the forecast's wide interval.
         if whole.peak_memory_bytes and whole.reserved_memory_bytes and not graph.guessed:
             left = headroom(capacity_bytes, context_bytes(device), whole.reserved_memory_bytes)
             return Footprint(whole.peak_memory_bytes, whole.reserved_memory_bytes, left)
-        replayed.append(footprint(forecast, device, capacity_bytes))
-        return replayed[0]
+        return footprint(forecast, device, capacity_bytes)
 
     def reasons() -> tuple[str, ...]:
         found = [*verdict.reasons(), *fit_reasons(memory(), device, capacity_bytes), *whole.reasons]

@@ -52,7 +52,7 @@ class CallTemplate:
     sync: bool
     mixes_devices: bool
     """A real GPU would refuse it for having tensors on both the host and the device."""
-    plan: Any = None
+    value_rule: Any = None
     """How its values could be had; `lcm.tracing.values` fills it in."""
 
 

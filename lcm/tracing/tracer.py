@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
-from lcm.devices import DeviceLike, resolve_device
-from lcm.errors import LcmError, first_line
+from lcm.devices import DeviceLike, DeviceSpec, resolve_device
+from lcm.errors import LcmError, first_line, unknown
 from lcm.graph import Graph, Target
 from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import Options, read_arguments, read_options, target_of
 from lcm.tracing.patches import DeviceRewriter, NeedsCuda, autocast_reset, tracing_environment
 from lcm.tracing.recorder import Recorder
+from lcm.tracing.retargeting import retargeted
 from lcm.tracing.stepping import Stepper
 from lcm.tracing.substitution import StandInCopier
 
+STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile")
 _MAX_HOST_ELEMENTS = 2**22
 
 
@@ -57,18 +59,29 @@ def capture(
     """
     spec = resolve_device(device)
     if isinstance(program, Graph):
-        from lcm.tracing.retargeting import as_graph
-
-        step = {
-            "train": train,
-            "loss": loss,
-            "optimizer": optimizer,
-            "autocast": autocast,
-            "compile": compile,
-        }
+        step = dict(zip(STEP_OPTIONS, (train, loss, optimizer, autocast, compile), strict=True))
         return as_graph(program, args, kwargs, spec, **step)
     options = read_options(train, loss, optimizer, autocast, compile)
     return trace(program, *read_arguments(args, kwargs), target_of(spec), options)
+
+
+def as_graph(
+    program: Any, args: Any, kwargs: Mapping[str, Any] | None, device: DeviceSpec, **step: Any
+) -> Graph:
+    """The graph of `program` on `device`. One that is a Graph already is only carried over."""
+    for name in step:
+        if name not in STEP_OPTIONS:
+            raise unknown("option", name, STEP_OPTIONS)
+    if not isinstance(program, Graph):
+        return capture(program, args, kwargs, device=device, **step)
+    given = [name for name, value in step.items() if value is not None and value is not False]
+    if kwargs or not (args is None or (isinstance(args, tuple | list) and not args)):
+        given.append("inputs")
+    if given:
+        raise LcmError(
+            f"A Graph has its inputs and step options already. Leave out {', '.join(given)}, or trace again."
+        )
+    return retargeted(program, device)
 
 
 def trace(

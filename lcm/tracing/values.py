@@ -1,8 +1,8 @@
 """The values of small tensors, computed only if the program asks for them.
 
-Each storage carries the recipe for its contents, as long as all ingredients have one. The recipes start
+Each storage carries the thunk for its contents, as long as all ingredients have one. The thunks start
 from the user's real tensors and from factories such as ``arange``. Where an integer or boolean result
-comes from unknown activations, its recipe is a stated assumption.
+comes from unknown activations, its thunk is a stated assumption.
 """
 
 import math
@@ -51,7 +51,7 @@ class Known(NamedTuple):
     assumption: str | None
 
 
-class _Plan(NamedTuple):
+class _ValueRule(NamedTuple):
     targets: list[tuple[bool, int]]
     """What the call fills: (is it an input, its number)."""
     computable: bool
@@ -84,24 +84,24 @@ def counting(spec: TensorSpec) -> torch.Tensor:
 
 
 def follow(call: CallTemplate, inputs: list[Lease], outputs: list[Lease], conditions_hold: bool) -> None:
-    """Give the storages that `call` fills their new recipes."""
-    plan = call.plan = call.plan or _plan(call)
-    if not plan.targets:
+    """Give the storages that `call` fills their new thunks."""
+    rule = call.value_rule = call.value_rule or _rule_of(call)
+    if not rule.targets:
         return
     if call.op.name == "aten._is_all_true":  # Only torch's own checks of arguments use it.
         outputs[0].contents = assumed(call.op.outputs[0], constant(True), None)
         return
-    sources = [lease.contents for lease in inputs] if plan.reads_inputs else []
-    if plan.computable and None not in sources:
-        recipe = Thunk(partial(_run, call), sources, None, plan.work)
+    sources = [lease.contents for lease in inputs] if rule.reads_inputs else []
+    if rule.computable and None not in sources:
+        thunk = Thunk(partial(_run, call), sources, None, rule.work)
         if _never_holds(call, sources):
-            recipe = assumed(call.op.outputs[0], constant(False), None)[0]
-        for position, (is_input, index) in enumerate(plan.targets):
-            (inputs if is_input else outputs)[index].contents = recipe, position
+            thunk = assumed(call.op.outputs[0], constant(False), None)[0]
+        for position, (is_input, index) in enumerate(rule.targets):
+            (inputs if is_input else outputs)[index].contents = thunk, position
         return
     for index in call.op.mutates:
         inputs[index].contents = None
-    for index in plan.guesses:
+    for index in rule.guesses:
         outputs[index].contents = assumed(call.op.outputs[index], *_guess(call, conditions_hold))
 
 
@@ -111,11 +111,11 @@ def evaluate(contents: Contents | None, spec: TensorSpec) -> Known | None:
         return None
     with internals.real_tensors():
         try:
-            for recipe in pending:
-                recipe.results = recipe.make(*map(_storage, recipe.sources))
-                for source, _ in recipe.sources:
-                    recipe.assumption = recipe.assumption or source.assumption
-                recipe.sources = ()
+            for thunk in pending:
+                thunk.results = thunk.make(*map(_storage, thunk.sources))
+                for source, _ in thunk.sources:
+                    thunk.assumption = thunk.assumption or source.assumption
+                thunk.sources = ()
         except (RuntimeError, IndexError):  # A kernel that only CUDA has, or an assumed index out of range.
             return None
         return Known(_view(_storage(contents), spec), contents[0].assumption)
@@ -132,29 +132,29 @@ def check_indices(contents: Contents | None, indices: TensorSpec, table: TensorS
 
 
 def _storage(contents: Contents) -> torch.UntypedStorage:
-    recipe, position = contents
-    assert recipe.results is not None
-    return recipe.results[position]
+    thunk, position = contents
+    assert thunk.results is not None
+    return thunk.results[position]
 
 
 def _pending(goal: Thunk) -> list[Thunk] | None:
-    """The recipes still to run, sources first. Chains can be longer than Python's stack."""
+    """The thunks still to run, sources first. Chains can be longer than Python's stack."""
     order: list[Thunk] = []
     seen, work = set(), 0
     stack = [(goal, False)]
     while stack:
-        recipe, ready = stack.pop()
+        thunk, ready = stack.pop()
         if ready:
-            order.append(recipe)
-        elif recipe.results is None and recipe not in seen:
-            seen.add(recipe)
-            if (work := work + recipe.work) > _MAX_WORK:
+            order.append(thunk)
+        elif thunk.results is None and thunk not in seen:
+            seen.add(thunk)
+            if (work := work + thunk.work) > _MAX_WORK:
                 return None
-            stack += [(recipe, True), *((source, False) for source, _ in recipe.sources)]
+            stack += [(thunk, True), *((source, False) for source, _ in thunk.sources)]
     return order
 
 
-def _plan(call: CallTemplate) -> _Plan:
+def _rule_of(call: CallTemplate) -> _ValueRule:
     op = call.op
     new = [index for index, output in enumerate(call.outputs) if output.source is None]
     reads = not (op.name.endswith("_like") or op.name.startswith("aten.new_"))
@@ -166,7 +166,7 @@ def _plan(call: CallTemplate) -> _Plan:
         if is_small(op.outputs[index])
         and ("float" not in op.outputs[index].dtype or op.name in ("aten.rand", "aten.rand_like"))
     ]
-    return _Plan(
+    return _ValueRule(
         targets=[*((True, index) for index in op.mutates), *((False, index) for index in new)],
         computable=builtin and not call.schema.random and all(map(is_small, specs)),
         reads_inputs=reads,
@@ -225,7 +225,7 @@ def _run(call: CallTemplate, *storages: torch.UntypedStorage) -> list[torch.Unty
         outputs[0].zero_()
     return [
         inputs[index].untyped_storage() if is_input else _stored(outputs[index], op.outputs[index])
-        for is_input, index in call.plan.targets
+        for is_input, index in call.value_rule.targets
     ]
 
 

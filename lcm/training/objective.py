@@ -30,10 +30,12 @@ def losses_of(batch: Batch, draw: Minibatch, inputs: Inputs, output: Output) -> 
     """By the names of `WEIGHTS`. The output is one member's, on the draw's kernels and then on its graphs."""
     count = len(draw.kernels)
     loose, summed = (
-        Output._make([*(each[..., 0, rows] for each in output[:-2]), *output[-2:]])
+        Output._make([*(each[..., 0, rows] for each in output[:-1]), {}])
         for rows in (slice(count), slice(count, None))
     )
-    losses = {"departure": output.departure}
+    # Few labels constrain these corrections.
+    scale, extra = output.workspace_logits * inputs.ops["on_gpu"][inputs.sites["op"]]
+    losses = {"departure": 4 * (scale.abs() + extra.square()).mean() + output.context.square().mean()}
     if count:
         losses |= _kernel_losses(batch, draw.kernels, loose)
     if len(draw.graphs):

@@ -10,6 +10,7 @@ import torch
 
 import lcm
 from lcm.analytic.memory import context_bytes
+from lcm.predictor import footprint
 
 
 @pytest.fixture(scope="module")
@@ -176,3 +177,12 @@ def test_predicting_prints_nothing_and_changes_no_global_state(mlp, capfd):
 def test_a_wrong_option_is_named(options, words):
     with pytest.raises(lcm.LcmError, match=words):
         lcm.Predictor(device="h100", **options)
+
+
+def test_memory_is_replayed_once_and_only_when_it_is_read(monkeypatch):
+    calls, replay = [], footprint.replay
+    monkeypatch.setattr(footprint, "replay", lambda *arguments: calls.append(1) or replay(*arguments))
+    cost = lcm.predict(torch.nn.Linear(64, 64), (torch.empty(8, 64),), device="h100", store=None)
+    assert cost.time_ms.value > 0 and not calls
+    assert cost.fits and cost.peak_memory_bytes <= cost.reserved_memory_bytes and cost.reasons is cost.reasons
+    assert len(calls) == 1

@@ -1,6 +1,7 @@
 """Each loss teaches something that no other does, so each test trains once with it and once without."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,9 +51,13 @@ def learned(steps, monkeypatch):
             monkeypatch.setitem(objective.WEIGHTS, loss, weight)
             network = new_network(shape_of(batch, len(tokens), RECIPE), 0)
             network = fit(network, batch, SEEN, id_lookup(tokens), RECIPE, 0)
-            output = network(inputs_of(batch, batch.sites_of(np.flatnonzero(~SEEN)), id_lookup(tokens)))
-            yield type(output)(
-                *(each[..., 0, :].reshape(*each.shape[:-2], -1, 2) for each in output[:-2]), None, None
+            rows = batch.sites_of(np.flatnonzero(~SEEN))
+            output = network(inputs_of(batch, rows, id_lookup(tokens)))._asdict()
+            del output["embeddings"]
+            ruled_bytes = batch.sites["workspace_bytes"][rows] * output["workspace_factor"]
+            output["workspace_bytes"] = ruled_bytes + output["extra_workspace_bytes"]
+            yield SimpleNamespace(
+                **{name: each.reshape(*each.shape[:-2], -1, 2) for name, each in output.items()}
             )
 
     return outputs

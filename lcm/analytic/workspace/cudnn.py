@@ -18,7 +18,7 @@ _SHALLOW = 72
 """With no more products than this in each result, as in a stem, Hopper reads the image as it lies."""
 
 
-class _Problem(NamedTuple):
+class _Convolution(NamedTuple):
     """A plain convolution from `source` to `target`. A transposed one is the gradient of such a one."""
 
     source: TensorSpec
@@ -65,7 +65,9 @@ def convolution_bytes(op: Op, work: Work, device: DeviceSpec, step: Step) -> int
     transposed = op.arg("transposed", "transpose" in op.name)
     source, target = (result, image) if transposed else (image, result)
     major = device.compute_capability[0] if device.compute_capability else 0
-    problem = _Problem(source, weight, target, op.arg("groups", 1), work.stride, work.channels_last, major)
+    problem = _Convolution(
+        source, weight, target, op.arg("groups", 1), work.stride, work.channels_last, major
+    )
     of_image, of_weight, of_bias = op.arg("output_mask", (True, False, False))
     passes = [reduction_bytes(result, {0, *range(2, len(result.shape))}, device) if of_bias else 0]
     tensor_cores = major >= 7 if problem.half else image.item_bytes == 4 and major >= 8 and step.cudnn_tf32
@@ -95,7 +97,7 @@ def batch_norm_bytes(op: Op, work: Work) -> int:
     return round(each * (image.numel // image.shape[1]) * math.ceil(image.shape[1] / 64))
 
 
-def _forward(problem: _Problem) -> int:
+def _forward(problem: _Convolution) -> int:
     if problem.depthwise:
         return 0
     if problem.is_matmul:
@@ -108,7 +110,7 @@ def _forward(problem: _Problem) -> int:
     return 0 if problem.shallow and (problem.ins < 4 or not problem.half) else _copies(problem)
 
 
-def _source_gradient(problem: _Problem) -> int:
+def _source_gradient(problem: _Convolution) -> int:
     if problem.depthwise and len(problem.source.shape) < 5:
         return 0
     if problem.is_matmul:
@@ -118,7 +120,7 @@ def _source_gradient(problem: _Problem) -> int:
     return 0 if problem.shallow and not problem.half else _copies(problem)
 
 
-def _weight_gradient(problem: _Problem) -> int:
+def _weight_gradient(problem: _Convolution) -> int:
     batch, sum_bytes = problem.source.shape[0], 4 * problem.weight.numel
     if problem.depthwise and len(problem.source.shape) < 5:
         if not problem.channels_last:
@@ -137,7 +139,7 @@ def _weight_gradient(problem: _Problem) -> int:
     return _copies(problem) + min(blocks * sum_bytes, 4 * MIB)
 
 
-def _matmul(problem: _Problem) -> int:
+def _matmul(problem: _Convolution) -> int:
     """cuBLAS multiplies image by image in place, unless the images are small and the weight is large."""
     small = math.prod(problem.source.shape[2:]) <= 256 and problem.weight.numel > 400_000
     if problem.channels_last or not small:
@@ -145,14 +147,14 @@ def _matmul(problem: _Problem) -> int:
     return packed_bytes(problem.source) + packed_bytes(problem.target)
 
 
-def _copies(problem: _Problem) -> int:
+def _copies(problem: _Convolution) -> int:
     """Tensor cores read channels last, in multiples of 16 bytes. What lies otherwise is copied."""
     multiple = 16 // problem.source.item_bytes
     unfit = (spec for spec in problem[:3] if not problem.channels_last or spec.shape[1] % multiple)
     return sum(packed_bytes(spec, multiple) for spec in unfit)
 
 
-def _grouped_copies(problem: _Problem) -> int:
+def _grouped_copies(problem: _Convolution) -> int:
     """The engines take square groups whose side is a power of two."""
     side = max(1 << (max(problem.ins, problem.outs) - 1).bit_length(), 4)
     if problem.channels_last and problem.ins == problem.outs == side:
