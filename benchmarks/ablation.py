@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lcm.cost.text import table
 from lcm.datasets.cache import default_folder
 from lcm.datasets.manifest import load_manifest
 from lcm.model.bundle import Bundle
+from lcm.text import table
 from lcm.training.corpus import gather, trainable
 from lcm.training.covering import coverage_of
 from lcm.training.evaluation.figures import KERNELS, OPS, TIME, figures_of

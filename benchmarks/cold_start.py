@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import lcm
-from lcm.cost.text import table
+from lcm.text import table
 
 HEAVY = ("torch", "torch._dynamo", "timm", "torch_geometric", "sklearn", "pyarrow", "mlflow", "matplotlib")
 REPORT = f"import sys; print(*(name for name in {HEAVY} if name in sys.modules), sep=', ', file=sys.stderr)"

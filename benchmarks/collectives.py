@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from lcm.analytic import collectives
-from lcm.cost.text import table
 from lcm.devices import resolve_device
 from lcm.files import write_atomically
 from lcm.graph.op import ITEM_BYTES
+from lcm.text import table
 
 KNOTS = np.arange(8, 30.5, 1.5)
 MEMBERS = (2, 4, 8)

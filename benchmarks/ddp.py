@@ -136,8 +136,8 @@ def buckets_of(cost):
 
 
 def main():
-    from lcm.cost.text import table
     from lcm.planning import Network
+    from lcm.text import table
 
     torch.set_num_threads(1)
     cases = [{"model": name, "bucket_mib": None, "steps": 20} for name in MODELS]

@@ -18,11 +18,11 @@ import torchvision
 from torch import nn
 
 import lcm
-from lcm.cost.text import table
 from lcm.graph.kinds import is_free
 from lcm.profiling.backends.cpu import CpuBackend
 from lcm.store.parquet import read_records
 from lcm.store.record import ops_of
+from lcm.text import table
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 SLOW_S = 0.25

@@ -29,11 +29,11 @@ import lcm
 from lcm.analytic.memory import replay
 from lcm.analytic.workspace import workspace_priors
 from lcm.analytic.workspace.cuda import CUBLASLT_BYTES, cublas_workspaces, takes_cublaslt
-from lcm.cost.text import table
 from lcm.datasets.cache import load_labels
 from lcm.datasets.own import labels_from_store
 from lcm.devices import resolve_device
 from lcm.files import cache_dir, read_json
+from lcm.text import table
 from lcm.workloads.programs import load_program
 from lcm.workloads.weightless import weightless
 

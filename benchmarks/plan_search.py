@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import lcm
-from lcm.cost.text import table
 from lcm.planning import search_plans
+from lcm.text import table
 
 
 def main():

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lcm.cost.text import table
 from lcm.store.parquet import read_records
 from lcm.store.record import Measurement, Record, device_key, settings_key
+from lcm.text import table
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 SHORT_MS = 0.05

@@ -10,7 +10,7 @@ import tracemalloc
 import torch
 
 import lcm
-from lcm.cost.text import table
+from lcm.text import table
 
 SIZES = (20_000, 200_000)
 OPS_A_BLOCK = 4

@@ -14,9 +14,9 @@ import transformers
 from timm.models.resnet import Bottleneck, ResNet
 
 import lcm
-from lcm.cost.text import table
-from lcm.cost.units import size
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec
+from lcm.text import table
+from lcm.units import size
 from lcm.workloads.weightless import weightless
 
 DEVICE = "h100"

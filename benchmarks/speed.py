@@ -27,7 +27,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._tools import MemTracker, RuntimeEstimator
 
 import lcm
-from lcm.cost.text import table
+from lcm.text import table
 from lcm.workloads.weightless import weightless
 
 ONCE_OVER_S = 3

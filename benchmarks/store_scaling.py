@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from lcm.cost.text import table
 from lcm.store.parquet import read_records
 from lcm.store.record import Record
 from lcm.store.sqlite import Store
+from lcm.text import table
 
 DATA = Path(__file__).parents[1] / "data" / "measurements"
 COUNTS = (5_000, 50_000)

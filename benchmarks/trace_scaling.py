@@ -10,7 +10,7 @@ import tracemalloc
 from pathlib import Path
 
 import lcm
-from lcm.cost.text import table
+from lcm.text import table
 
 OPS_A_STEP = 100
 

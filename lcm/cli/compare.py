@@ -88,8 +88,8 @@ def _price(text: str) -> tuple[str, float]:
 
 
 def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]) -> str:
-    from lcm.cost.text import notes, table
-    from lcm.cost.units import duration, size
+    from lcm.text import notes, table
+    from lcm.units import duration, size
 
     columns: dict[str, list[object]] = {
         "device": [quote.device.short_name for quote in found],

@@ -19,9 +19,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """List the GPUs that lcm knows by name, or show one device's spec."""
-    from lcm.cost.text import table
     from lcm.devices import resolve_device
     from lcm.devices.catalogue import catalogue
+    from lcm.text import table
 
     if name is not None:
         fields = asdict(resolve_device(name))
@@ -37,7 +37,7 @@ def command(
 
 
 def _row(spec: "DeviceSpec") -> tuple[str, ...]:
-    from lcm.cost.units import size
+    from lcm.units import size
 
     rates = (spec.fp32_tflops, spec.tf32_tflops, spec.fp16_tflops, spec.bf16_tflops, spec.fp8_tflops)
     return (

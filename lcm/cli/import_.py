@@ -112,8 +112,8 @@ def _checkouts(source: str, paths: list[Path], download: bool, manifest: "Manife
 
 
 def _summarise(results: list[tuple[str, "ImportedTable"]], manifest: "Manifest", folder: Path) -> None:
-    from lcm.cost.text import printable, table
     from lcm.datasets.cache import dropped_path
+    from lcm.text import printable, table
 
     if not results:
         raise LcmError("No table matches. Leave out --table and --used to import them all.")

@@ -109,8 +109,8 @@ def _bucket_mib(text: str | None) -> float | Literal["auto"] | None:
 
 
 def _text(name: str, costs: list["PlanCost"]) -> str:
-    from lcm.cost.text import notes, printable, table
-    from lcm.cost.units import duration, size
+    from lcm.text import notes, printable, table
+    from lcm.units import duration, size
 
     first = costs[0]
     title = f"{name} on {first.plan.devices:,} x {first.device}"

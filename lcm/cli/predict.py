@@ -45,7 +45,7 @@ def command(
 
 
 def _failed_checks(cost: "Cost", require_fit: bool, max_time_ms: float | None) -> dict[int, str]:
-    from lcm.cost.units import duration, size
+    from lcm.units import duration, size
 
     failures = {}
     if require_fit and not cost.fits:

@@ -148,7 +148,7 @@ def _trace(options: ProgramOptions, name: str, device: "DeviceSpec") -> "tuple[G
 
 
 def _tell(title: str, causes: Counter[str]) -> None:
-    from lcm.cost.text import printable
+    from lcm.text import printable
 
     if causes:
         print(f"{title}: {causes.total():,}.")
@@ -157,9 +157,9 @@ def _tell(title: str, causes: Counter[str]) -> None:
 
 
 def _list(items: "Iterable[WorkItem]") -> None:
-    from lcm.cost.text import table
     from lcm.graph import Graph
     from lcm.graph.kinds import kind_of
+    from lcm.text import table
 
     graphs, ops = [], set()
     for item in items:
@@ -176,7 +176,7 @@ def _list(items: "Iterable[WorkItem]") -> None:
 @contextmanager
 def _progress(budget: "TimeBudget") -> "Iterator[Callable[[Tally, WorkItem], None]]":
     """One line, rewritten on a terminal. It has no thread of its own, which would disturb the timings."""
-    from lcm.cost.text import printable
+    from lcm.text import printable
 
     live = sys.stderr.isatty()
     width = shutil.get_terminal_size().columns - 1

@@ -48,7 +48,7 @@ class Filters:
 @command.callback(invoke_without_command=True)
 def summary(context: typer.Context, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Without a subcommand, count what the store holds for each device."""
-    from lcm.cost.text import table
+    from lcm.text import table
 
     context.obj = store
     if context.invoked_subcommand:
@@ -75,8 +75,8 @@ def list_(
     context: typer.Context, filters: Filters, store: StoreOption = None, as_json: JsonOption = False
 ) -> None:
     """List the records."""
-    from lcm.cost.text import table
-    from lcm.cost.units import duration
+    from lcm.text import table
+    from lcm.units import duration
 
     rows = map(
         _describe, _open(context, store, must_exist=True).records(programs=False, **filters.arguments())

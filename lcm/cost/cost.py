@@ -12,13 +12,13 @@ from lcm.cost.estimate import Estimate
 from lcm.cost.ops import GroupCost, Key, OpCost, group_by
 from lcm.cost.summary import summarise
 from lcm.cost.trace import TraceSummary
-from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
 from lcm.errors import require
 from lcm.fields import Deferred
 from lcm.files import PathLike, write_atomically
 from lcm.graph import Node, StorageKind
 from lcm.graph.kinds import kind_of
+from lcm.units import duration, size
 
 if TYPE_CHECKING:
     import pandas

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
+from lcm.units import significant
+
 Source = Literal["predicted", "measured", "mixed", "analytic"]
 
 
@@ -85,11 +87,3 @@ def joint_source(sources: Iterable[Source]) -> Source:
     if len(distinct) == 1:
         return distinct.pop()
     return "mixed" if distinct & {"measured", "mixed"} else "predicted"
-
-
-def significant(value: float, digits: int = 3) -> str:
-    """`value` rounded to so many significant digits, without an exponent."""
-    if value == 0 or not math.isfinite(value):
-        return f"{value:g}"
-    rounded = float(f"{value:.{digits}g}")
-    return f"{rounded:,.{max(digits - 1 - math.floor(math.log10(abs(rounded))), 0)}f}"

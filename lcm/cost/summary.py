@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lcm.cost.estimate import significant
 from lcm.cost.ops import GroupCost, main_modules
-from lcm.cost.text import notes, printable, table
-from lcm.cost.units import duration, percent, size
+from lcm.text import notes, printable, table
+from lcm.units import duration, percent, significant, size
 
 if TYPE_CHECKING:
     from lcm.cost.cost import Cost

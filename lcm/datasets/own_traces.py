@@ -3,17 +3,17 @@
 import socket
 from pathlib import Path
 
-from lcm.cost.text import printable
-from lcm.cost.units import duration, percent, size
 from lcm.datasets.label import Label
 from lcm.datasets.own import label_of
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.files import PathLike
 from lcm.store.record import Measurement, Record
 from lcm.store.sqlite import Store
+from lcm.text import printable
 from lcm.traces.reader import cost_of
 from lcm.traces.rebuild import rebuild
 from lcm.traces.trace import Trace, open_trace
+from lcm.units import duration, percent, size
 
 
 def labels_from_trace(path: PathLike, *, source: str = "trace", family: str | None = None) -> list[Label]:

@@ -124,7 +124,7 @@ def widening(
 
 def _known(
     coverage: Coverage, seen: Container[str], tokens: Tokens, setting: Setting
-) -> tuple[tuple[float, ...], list[tuple[str, ...]]]:
+) -> tuple[tuple[float, ...], list[tuple[str, str, str]]]:
     """What holds for a group whatever its sizes: the numbers that `widening` unpacks, and its sentences."""
     if (found := coverage.by_group.get(tokens)) is None:
         unbacked = _last(tokens.variant).startswith(("other", "kernel"))

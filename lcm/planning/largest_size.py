@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lcm.cost import Cost
-from lcm.cost.units import size as readable
 from lcm.errors import LcmError, first_line
 from lcm.planning.arguments import ProgramLike, check_count, graph_for, split_options
+from lcm.units import size as readable
 
 
 @dataclass(frozen=True)

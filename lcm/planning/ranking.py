@@ -7,13 +7,13 @@ from itertools import islice
 from typing import Any, overload
 
 from lcm.cost import Cost, Estimate
-from lcm.cost.text import table
-from lcm.cost.units import duration, size
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph
 from lcm.planning.arguments import ProgramLike, graph_for, split_options
 from lcm.planning.output_check import CannotCheck, OutputChecker
 from lcm.predictor import Predictor
+from lcm.text import table
+from lcm.units import duration, size
 
 _CHUNK = 256
 

@@ -10,8 +10,6 @@ from lcm.analytic import timeline
 from lcm.analytic.collectives import Network, cost_of
 from lcm.cost import Cost, Estimate
 from lcm.cost.estimate import Source, joint_source
-from lcm.cost.text import notes, table
-from lcm.cost.units import duration
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Node
@@ -25,6 +23,8 @@ from lcm.planning.builder import SERIAL
 from lcm.planning.node_times import Costs, node_times
 from lcm.planning.placement import Placement, node_devices
 from lcm.predictor import Predictor
+from lcm.text import notes, table
+from lcm.units import duration
 
 _HOST_BOUND = (
     "The host takes longer to issue these ops than the device to run them; the timeline leaves it out."

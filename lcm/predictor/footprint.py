@@ -8,9 +8,9 @@ import numpy as np
 from lcm.analytic.memory import context_bytes, least_bytes, live_bytes, replay
 from lcm.cost import Estimate
 from lcm.cost.cost import headroom
-from lcm.cost.units import size
 from lcm.devices import DeviceSpec
 from lcm.model.forecast import Forecast
+from lcm.units import size
 
 GUESS_FACTOR = 2.0
 """How far off the work of a graph may be if the tracer had to guess at it. No data can calibrate this."""

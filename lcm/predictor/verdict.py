@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lcm.cost import Estimate
-from lcm.cost.units import percent
 from lcm.graph import kinds
 from lcm.model.forecast import Forecast
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.footprint import GUESS_FACTOR
 from lcm.store.record import CONTENDED, THROTTLED, Record
+from lcm.units import percent
 
 _NAMED = 3
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from lcm.cost.units import duration, percent, size
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Input, Node, Op, Storage, TensorSpec
@@ -13,6 +12,7 @@ from lcm.profiling.measurer import Measurer
 from lcm.profiling.sampling import Sampling
 from lcm.store.record import Measurement, Record
 from lcm.store.sqlite import Store
+from lcm.units import duration, percent, size
 
 Verdict = Literal["ok", "warning", "failed"]
 

@@ -11,7 +11,6 @@ from typing import Literal
 
 import torch
 
-from lcm.cost.units import size
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph, Op, Step
 from lcm.graph.graph import graph_of
@@ -31,6 +30,7 @@ from lcm.store.record import (
     program_from_json,
     program_to_json,
 )
+from lcm.units import size
 
 MakeWorkload = Callable[[Graph, torch.device], Workload]
 """Makes the program's own step on a device."""

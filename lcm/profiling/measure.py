@@ -11,7 +11,6 @@ from lcm.analytic.memory import context_bytes, replay
 from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.cost import describe_node, headroom
-from lcm.cost.units import percent
 from lcm.devices import DeviceLike, machine
 from lcm.errors import LcmError
 from lcm.files import PathLike
@@ -23,6 +22,7 @@ from lcm.profiling.sampling import Sampling
 from lcm.store.record import COLD, CONTENDED, NOISY, THROTTLED, Measurement, Record
 from lcm.store.sqlite import Default, open_store
 from lcm.tracing import as_graph
+from lcm.units import percent
 
 _HOST_BOUND_SHARE = 0.75
 _NOTABLE_EXCESS = 0.1

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lcm.cost.units import duration
 from lcm.store.record import NOISY, Failure, Measurement, Outcome
+from lcm.units import duration
 
 _NOTABLE_RATIO = 1.5
 

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from lcm.cost.text import printable
+from lcm.text import printable
 
 
 class Markup(str):

@@ -8,9 +8,9 @@ import lcm
 from lcm.cost import Cost, OpCost
 from lcm.cost.ops import GroupCost
 from lcm.cost.summary import TOP_LEVEL, Summary, summarise
-from lcm.cost.units import duration, percent, size
 from lcm.report.markup import Markup, table, tag
 from lcm.report.plots import memory_plot, roofline_plot, shapes_text
+from lcm.units import duration, percent, size
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

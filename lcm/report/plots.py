@@ -9,10 +9,9 @@ from itertools import groupby
 import numpy as np
 
 from lcm.cost import Cost, OpCost
-from lcm.cost.estimate import significant
-from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
 from lcm.report.markup import Markup, tag
+from lcm.units import duration, significant, size
 
 _WIDTH, _HEIGHT = 900, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76.0, 884.0, 24.0, 276.0

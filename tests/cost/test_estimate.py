@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lcm.cost import Estimate
-from lcm.cost.estimate import significant, total
-from lcm.cost.units import duration, percent, size
+from lcm.cost.estimate import total
+from lcm.units import duration, percent, significant, size
 
 
 def test_an_estimate_orders_and_converts_by_its_value():

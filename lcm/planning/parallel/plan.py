@@ -4,11 +4,11 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal
 
 from lcm.cost import Estimate
-from lcm.cost.text import notes, table
-from lcm.cost.units import duration, size
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
+from lcm.text import notes, table
+from lcm.units import duration, size
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from lcm.analytic.memory import context_bytes
 from lcm.cost import Estimate
 from lcm.cost.cost import headroom
 from lcm.cost.estimate import joint_source
-from lcm.cost.units import percent, size
 from lcm.errors import LcmError
 from lcm.graph import Graph
 from lcm.graph.collective import collective_kind
@@ -23,6 +22,7 @@ from lcm.planning.parallel.schedule import PlanTimer
 from lcm.planning.parallel.tensor_parallel import TensorParallel
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
+from lcm.units import percent, size
 
 # These three are rules of thumb, since lcm has no measurements of a GPU cluster.
 _COMMUNICATOR_BYTES = 400 * 2**20

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lcm.cost.text import table
+from lcm.text import table
 from lcm.training.evaluation.figures import TIME, Figures, Row
 from lcm.training.evaluation.suites import suite_of
 from lcm.training.examples import Examples
