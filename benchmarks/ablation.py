@@ -27,7 +27,7 @@ from lcm.training.holdout import make_holdout
 from lcm.training.loop import Hyperparameters
 from lcm.training.members import MemberTask, train_members
 from lcm.training.minibatches import add_weights
-from lcm.training.scoring import consult_on, score
+from lcm.training.scoring import predict_left_out, score
 
 STORES = [Path(__file__).parents[1] / "data" / name for name in ("measurements", "runs")]
 TESTS = [
@@ -60,7 +60,7 @@ def errors(examples, manifest, fold, seeds, jobs):
     steps, found = left_out & ~examples.batch.graphs["alone"], []
     for network in networks:
         bundle = Bundle(network, tokens, coverage)
-        scores = score(bundle, examples, consult_on(bundle, examples, steps[None]))
+        scores = score(bundle, examples, predict_left_out(bundle, examples, steps[None]))
         figures = figures_of(examples, scores, manifest)
         means = {(title, row["test"]): row["mean"] for title, rows in figures.items() for row in rows}
         found.append([means.get(test, np.nan) for test in TESTS])

@@ -21,7 +21,7 @@ from lcm.training.evaluation.figures import percent_error
 from lcm.training.examples import make_examples
 from lcm.training.finetuning import HYPERPARAMETERS, finetune
 from lcm.training.holdout import make_holdout
-from lcm.training.scoring import consult_on, score
+from lcm.training.scoring import predict_left_out, score
 
 TABLES = {"infer-amp-nchw-pt291-cu130-5090": "RTX 5090, timm", "gemm-b200_sxm-vllm-0.24.0": "B200, matmuls"}
 
@@ -47,7 +47,9 @@ def tested(base, examples, pool, test, count):
         drawn = np.random.default_rng(0).permutation(np.flatnonzero(pool))[:count]
         own = examples.only(np.isin(np.arange(len(pool)), drawn))
         (bundle,) = finetune(bundle, own, HYPERPARAMETERS, lambda *_: None)[MAIN].bundle.tuned
-    scores = score(bundle, examples, consult_on(bundle, examples, np.zeros((0, len(test))), test)).labels
+    scores = score(
+        bundle, examples, predict_left_out(bundle, examples, np.zeros((0, len(test))), test)
+    ).labels
     measured = examples.batch.graphs["time_ms"][scores["label"]]
     covered = (scores["low_ms"] <= measured) & (measured <= scores["high_ms"])
     return percent_error(scores["error"]), covered * 100, np.sinh(scores["spread"]) * 100

@@ -12,12 +12,13 @@ from lcm.devices import DeviceSpec
 from lcm.devices.hosts import SERVER, Host
 from lcm.graph import Graph
 from lcm.graph.passes.compiled import as_compiled
-from lcm.model.assessment import Assessment, assess, consult, workspace_bytes
 from lcm.model.batch import Batch, encode, workspace_priors
 from lcm.model.bundle import Bundle
 from lcm.model.calibration import RULED_WORKSPACE_SPREAD, UNCHECKED_PEAK_SPREAD
+from lcm.model.ensemble import predict_sites, workspace_bytes
 from lcm.model.forecast import Caveat, Forecast, with_collectives
 from lcm.model.host import HostWork
+from lcm.model.intervals import Intervals, intervals_of
 from lcm.model.priors import SYNC_MS
 from lcm.model.setting import Setting, known_as
 from lcm.model.structure import Structure, structures_of
@@ -47,7 +48,7 @@ class _Sums(NamedTuple):
 _NAMED, _WEIGHTED = len(_Sums._fields), _Sums._fields.index("op_spread")
 
 
-class Answer(NamedTuple):
+class SiteTable(NamedTuple):
     by_site: np.ndarray
     """The rows of `_Sums`, and then one for each of the reasons."""
     reasons: list[str]
@@ -71,10 +72,10 @@ class Forecaster:
         for index, graph in enumerate(graphs):
             if len(structures[index].sites):
                 alike.setdefault(Setting(device, graph.step, graph.target.torch_version), []).append(index)
-        answers = [Answer(np.zeros((_NAMED, 0)), [], np.zeros((2, 1, 0)))] * len(graphs)
+        answers = [SiteTable(np.zeros((_NAMED, 0)), [], np.zeros((2, 1, 0)))] * len(graphs)
         for setting, indices in alike.items():
             batch, _ = encode([structures[index] for index in indices], setting)
-            found = answers_of(batch, assess(bundle, batch, setting, consult(bundle, batch)))
+            found = tables_of(batch, intervals_of(bundle, batch, setting, predict_sites(bundle, batch)))
             for index, answer in zip(indices, found, strict=True):
                 answers[index] = answer
         return [
@@ -86,24 +87,26 @@ class Forecaster:
         ]
 
 
-def answers_of(batch: Batch, assessment: Assessment) -> list[Answer]:
-    opinion, wider, ops, op = assessment.opinion, assessment.widening, batch.ops, batch.site_ops
+def tables_of(batch: Batch, intervals: Intervals) -> list[SiteTable]:
+    predicted, wider, ops, op = intervals.predicted, intervals.widening, batch.ops, batch.site_ops
     sums = _Sums(
-        device_ms=opinion.time_ms,
-        alone_ms=opinion.alone_ms,
-        idle_ms=opinion.idle_ms,
+        device_ms=predicted.time_ms,
+        alone_ms=predicted.alone_ms,
+        idle_ms=predicted.idle_ms,
         learns_workspace=ops["learns_workspace"][op],
         flops=ops["flops"][op],
         moved_bytes=ops["moved_bytes"][op],
-        op_spread=assessment.op_spread,
-        step_spread=assessment.step_spread,
+        op_spread=intervals.op_spread,
+        step_spread=intervals.step_spread,
         compute_bound=ops["compute_bound"][op],
         unbacked=wider.unbacked[op],
     )
     by_site = np.array([*sums, *(concerned[op] for concerned in wider.reasons.values())], np.float64)
-    by_site[_WEIGHTED:] *= opinion.time_ms
+    by_site[_WEIGHTED:] *= predicted.time_ms
     reasons, ends = list(wider.reasons), pairwise([*batch.graphs["first_site"].tolist(), len(op)])
-    return [Answer(by_site[:, start:end], reasons, opinion.workspaces[..., start:end]) for start, end in ends]
+    return [
+        SiteTable(by_site[:, start:end], reasons, predicted.workspaces[..., start:end]) for start, end in ends
+    ]
 
 
 def forecast_of(
@@ -111,7 +114,7 @@ def forecast_of(
     graph: Graph,
     structure: Structure,
     host_work: HostWork,
-    answer: Answer,
+    answer: SiteTable,
     device: DeviceSpec,
     host: Host,
 ) -> Forecast:

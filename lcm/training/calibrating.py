@@ -24,7 +24,7 @@ from lcm.model.host import HostModel
 from lcm.model.setting import EXPERTS
 from lcm.training.examples import Examples
 from lcm.training.hosts import fit_prices, waits_of
-from lcm.training.scoring import Consultation, Scores, score
+from lcm.training.scoring import FoldPrediction, Scores, score
 
 FEWEST_ERRORS = 10
 """Fewer errors than this cannot give a 90% bound, so the wider default is kept."""
@@ -47,7 +47,7 @@ def calibrated(
     examples: Examples,
     trained: np.ndarray,
     left_out: np.ndarray,
-    consultations: Sequence[Consultation],
+    predictions: Sequence[FoldPrediction],
 ) -> Bundle:
     """Fit the host model and the intervals, on all labels and again without each fold's.
 
@@ -66,7 +66,7 @@ def calibrated(
         for own, mask in zip([fit_prices(waits, start.host), *prices], masks, strict=True)
     ]
     trial = replace(bundle, fold_calibrations=tuple(replace(start, host=host) for host in hosts[1:]))
-    scores, columns = score(trial, examples, consultations).of(trained), _label_columns(examples)
+    scores, columns = score(trial, examples, predictions).of(trained), _label_columns(examples)
     whole, *by_fold = (
         _calibration(replace(start, host=host), columns, scores.of(mask))
         for host, mask in zip(hosts, masks, strict=True)

@@ -22,7 +22,7 @@ from lcm.training.holdout import Holdout, make_holdout
 from lcm.training.loop import Hyperparameters
 from lcm.training.members import MemberTask, Report, train_members
 from lcm.training.minibatches import add_weights
-from lcm.training.scoring import Consultation, Scores, consult_on, score
+from lcm.training.scoring import FoldPrediction, Scores, predict_left_out, score
 from lcm.training.transfer import Transfer
 
 MAIN = "member"
@@ -96,7 +96,7 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
     tasks = _tasks(plan, holdout)
     members = iter(train_members(examples.batch, list(chain(*tasks.values())), folder, workers, report))
     bundles: dict[str, Bundle] = {}
-    consultations: dict[str, list[Consultation]] = {}
+    predictions: dict[str, list[FoldPrediction]] = {}
     for name, own in tasks.items():
         chosen = usable & ~plan.on_left_out_gpus if name == LEFT_OUT_GPUS else usable
         network, coverage = Gnn.join([next(members) for _ in own]), coverage_of(examples, chosen)
@@ -107,21 +107,21 @@ def train(plan: TrainingPlan, folder: Path, workers: int, report: Report) -> dic
                 bundle, calibration=bundles[MAIN].fold_calibrations[0], family_folds=holdout.families
             )
             unseen = plan.on_left_out_gpus & (holdout.left_out[0] | examples.batch.graphs["alone"])
-            consultations[name] = consult_on(bundles[name], examples, unseen[None])
+            predictions[name] = predict_left_out(bundles[name], examples, unseen[None])
         else:
             bundle = replace(bundle, family_folds=holdout.families, op_folds=holdout.ops)
-            consultations[name] = consult_on(bundle, examples, holdout.left_out, ~usable)
-            bundles[name] = calibrated(bundle, examples, usable, holdout.left_out, consultations[name])
+            predictions[name] = predict_left_out(bundle, examples, holdout.left_out, ~usable)
+            bundles[name] = calibrated(bundle, examples, usable, holdout.left_out, predictions[name])
 
     trained = {}
-    if consultations.get(LEFT_OUT_GPUS):
-        away = (bundles[LEFT_OUT_GPUS], examples, consultations.pop(LEFT_OUT_GPUS))
+    if predictions.get(LEFT_OUT_GPUS):
+        away = (bundles[LEFT_OUT_GPUS], examples, predictions.pop(LEFT_OUT_GPUS))
         transfer = Transfer.measure(*away)
         bundles = {name: transfer.applied_to(bundle) for name, bundle in bundles.items()}
         trained[LEFT_OUT_GPUS] = Trained(bundles[LEFT_OUT_GPUS], transfer.scores(*away), holdout.left_out)
     for name, bundle in bundles.items():
-        if consultations.get(name):
-            trained[name] = Trained(bundle, score(bundle, examples, consultations[name]), holdout.left_out)
+        if predictions.get(name):
+            trained[name] = Trained(bundle, score(bundle, examples, predictions[name]), holdout.left_out)
     return trained
 
 

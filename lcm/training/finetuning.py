@@ -22,7 +22,7 @@ from lcm.training.holdout import SHARED, Holdout, make_holdout
 from lcm.training.loop import Hyperparameters, fit
 from lcm.training.members import Report
 from lcm.training.minibatches import add_weights
-from lcm.training.scoring import consult_on, score
+from lcm.training.scoring import predict_left_out, score
 
 BEFORE = "before"
 
@@ -86,13 +86,13 @@ def finetune(
         family_folds=holdout.families,
         op_folds=holdout.ops,
     )
-    consultations = consult_on(tuned, examples, holdout.left_out)
+    predictions = predict_left_out(tuned, examples, holdout.left_out)
     if informative.any():
-        tuned = calibrated(tuned, examples, informative, holdout.left_out, consultations)
-    before = score(base, examples, consult_on(base, examples, holdout.left_out))
+        tuned = calibrated(tuned, examples, informative, holdout.left_out, predictions)
+    before = score(base, examples, predict_left_out(base, examples, holdout.left_out))
     bundle = replace(base, tuned=(*base.tuned, tuned))
     return {
-        MAIN: Trained(bundle, score(tuned, examples, consultations), holdout.left_out),
+        MAIN: Trained(bundle, score(tuned, examples, predictions), holdout.left_out),
         BEFORE: Trained(base, before, holdout.left_out),
     }
 

@@ -18,11 +18,12 @@ from lcm.datasets.label import Label
 from lcm.devices.hosts import SERVER
 from lcm.errors import LcmError
 from lcm.graph import Graph
-from lcm.model.assessment import Assessment, Opinion, assess, consult, workspace_bytes
 from lcm.model.batch import Batch, Table, select, stack
 from lcm.model.bundle import Bundle
+from lcm.model.ensemble import SiteTimes, predict_sites, workspace_bytes
 from lcm.model.forecast import Forecast
-from lcm.model.forecaster import answers_of, forecast_of
+from lcm.model.forecaster import forecast_of, tables_of
+from lcm.model.intervals import Intervals, intervals_of
 from lcm.predictor.footprint import footprint
 from lcm.training.examples import Examples, costed_graph
 from lcm.training.targets import waits_for_host
@@ -57,12 +58,12 @@ class Scores:
         )
 
 
-class Consultation(NamedTuple):
-    """The network's opinion of some labels in one setting. It holds under any calibration."""
+class FoldPrediction(NamedTuple):
+    """What the network predicts for some labels in one setting. It holds under any calibration."""
 
     fold: int
     labels: np.ndarray
-    opinion: Opinion
+    predicted: SiteTimes
 
 
 class StepScore(NamedTuple):
@@ -79,24 +80,24 @@ class StepScore(NamedTuple):
     reserved_error: float = np.nan
 
 
-def consult_on(
+def predict_left_out(
     bundle: Bundle, examples: Examples, left_out: np.ndarray, unseen: np.ndarray | None = None
-) -> list[Consultation]:
+) -> list[FoldPrediction]:
     """Ask of each label the members that `left_out` says never saw it, and of the `unseen` them all."""
     masks = dict(enumerate(left_out)) | ({} if unseen is None else {ENSEMBLE: unseen})
     found = []
     for fold, mask in masks.items():
         view = _view(bundle, fold)
         found += [
-            Consultation(fold, each, consult(view, examples.batch.take(each)))
+            FoldPrediction(fold, each, predict_sites(view, examples.batch.take(each)))
             for each in _chunks(examples, mask)
         ]
     return found
 
 
-def score(bundle: Bundle, examples: Examples, consultations: Sequence[Consultation]) -> Scores:
-    views = {fold: _view(bundle, fold) for fold in {each.fold for each in consultations}}
-    return Scores.join([_scores(views[each.fold], examples, each) for each in consultations])
+def score(bundle: Bundle, examples: Examples, predictions: Sequence[FoldPrediction]) -> Scores:
+    views = {fold: _view(bundle, fold) for fold in {each.fold for each in predictions}}
+    return Scores.join([_scores(views[each.fold], examples, each) for each in predictions])
 
 
 def step_score(label: Label, forecast: Forecast) -> StepScore:
@@ -167,22 +168,22 @@ def _chunks(examples: Examples, chosen: np.ndarray) -> Iterator[np.ndarray]:
         yield from np.split(indices, np.flatnonzero(np.diff(filled)) + 1)
 
 
-def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> Scores:
-    fold, chunk, opinion = consultation
+def _scores(bundle: Bundle, examples: Examples, prediction: FoldPrediction) -> Scores:
+    fold, chunk, predicted = prediction
     batch, setting = examples.batch.take(chunk), examples.setting(chunk[0])
     labels, graph = [examples.labels[index] for index in chunk], batch.site_graphs
-    assessment = assess(bundle, batch, setting, opinion)
-    opinion = assessment.opinion
+    intervals = intervals_of(bundle, batch, setting, predicted)
+    predicted = intervals.predicted
 
     def by_graph(values: np.ndarray) -> np.ndarray:
-        return np.bincount(graph, assessment.share * values)
+        return np.bincount(graph, intervals.share * values)
 
     # An op alone waits for no host, so its sites say all.
-    site_ms = opinion.time_ms + opinion.idle_ms * batch.graphs["counts_idle"][graph]
-    spread = by_graph(assessment.step_spread)
+    site_ms = predicted.time_ms + predicted.idle_ms * batch.graphs["counts_idle"][graph]
+    spread = by_graph(intervals.step_spread)
     bounds = np.bincount(graph, site_ms) * np.exp(np.outer([0, -1, 1], spread))
     steps, timed = [StepScore(*each) for each in bounds.T.tolist()], {}
-    answers = [] if batch.graphs["alone"].all() else answers_of(batch, assessment)
+    answers = [] if batch.graphs["alone"].all() else tables_of(batch, intervals)
     for at, (label, index) in enumerate(zip(labels, chunk, strict=True)):
         if outline := examples.outlines[index]:
             structure, host_work = outline
@@ -199,10 +200,10 @@ def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> S
     rows = label_table(steps, batch.graphs) | {
         "label": np.arange(len(chunk)),
         "spread": spread,
-        "added": by_graph(assessment.widening.step_spread[batch.site_ops]),
-        "risks": assessment.step_risks,
+        "added": by_graph(intervals.widening.step_spread[batch.site_ops]),
+        "risks": intervals.step_risks,
     }
-    tables = (rows, _site_table(batch, assessment), call_table(labels, timed))
+    tables = (rows, _site_table(batch, intervals), call_table(labels, timed))
     return Scores(
         *(
             each | {"label": chunk[each["label"]], "fold": np.full(len(each["label"]), fold)}
@@ -211,20 +212,20 @@ def _scores(bundle: Bundle, examples: Examples, consultation: Consultation) -> S
     )
 
 
-def _site_table(batch: Batch, assessment: Assessment) -> Table:
-    opinion, sites, op = assessment.opinion, batch.sites, batch.site_ops
+def _site_table(batch: Batch, intervals: Intervals) -> Table:
+    predicted, sites, op = intervals.predicted, batch.sites, batch.site_ops
     table = {
         "label": batch.site_graphs,
         "expert": batch.ops["expert"][op],
         "signature": batch.ops["signature"][op],
         "time_ms": sites["time_ms"],
-        "error": np.log((opinion.time_ms + opinion.idle_ms * sites["counts_idle"]) / sites["time_ms"]),
-        "spread": assessment.op_spread,
-        "added": assessment.widening.op_spread[op],
-        "share": assessment.share,
-        "risks": opinion.risks,
+        "error": np.log((predicted.time_ms + predicted.idle_ms * sites["counts_idle"]) / sites["time_ms"]),
+        "spread": intervals.op_spread,
+        "added": intervals.widening.op_spread[op],
+        "share": intervals.share,
+        "risks": predicted.risks,
         "workspace_bytes": sites["measured_workspace_bytes"],
-        "predicted_workspace_bytes": workspace_bytes(opinion.workspaces, sites["workspace_bytes"]),
+        "predicted_workspace_bytes": workspace_bytes(predicted.workspaces, sites["workspace_bytes"]),
         "prior_workspace_bytes": sites["workspace_bytes"],
         "learns_workspace": batch.ops["learns_workspace"][op],
         "moved_bytes": batch.ops["moved_bytes"][op],

@@ -12,7 +12,7 @@ from lcm.model.coverage import TRANSFER_SPREADS
 from lcm.model.setting import EXPERTS
 from lcm.training.calibrating import FEWEST_ERRORS, device_errors, needed_widening
 from lcm.training.examples import Examples
-from lcm.training.scoring import Consultation, Scores, score
+from lcm.training.scoring import FoldPrediction, Scores, score
 
 # The least spread to add for a GPU whose architecture has data (a sibling), and for any other (a stranger).
 # A few GPUs cannot show how far the next one may differ.
@@ -29,16 +29,16 @@ class Transfer:
     """The spread that had to be added, by (level, expert, "op" or "step") and then by device."""
 
     @staticmethod
-    def measure(bundle: Bundle, examples: Examples, consultations: Sequence[Consultation]) -> "Transfer":
-        """`consultations` holds only devices that `bundle` never saw."""
+    def measure(bundle: Bundle, examples: Examples, predictions: Sequence[FoldPrediction]) -> "Transfer":
+        """`predictions` holds only devices that `bundle` never saw."""
         unwidened = {
             f"{level}/{expert}/{use}": 0.0 for level in _LEAST for expert in EXPERTS for use in ("op", "step")
         }
-        scores = score(_widened(bundle, unwidened), examples, consultations)
+        scores = score(_widened(bundle, unwidened), examples, predictions)
         known = {device.compute_capability for device in bundle.devices}
         names = np.array([label.device.name for label in examples.labels])
         needs: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
-        for device in {examples.labels[each.labels[0]].device for each in consultations}:
+        for device in {examples.labels[each.labels[0]].device for each in predictions}:
             level = "sibling" if device.compute_capability in known else "stranger"
             own = scores.of(names == device.name)
             rows = select(own.labels, ~examples.batch.graphs["alone"][own.labels["label"]])
@@ -75,10 +75,10 @@ class Transfer:
                     )
         return _widened(bundle, widths)
 
-    def scores(self, bundle: Bundle, examples: Examples, consultations: Sequence[Consultation]) -> Scores:
+    def scores(self, bundle: Bundle, examples: Examples, predictions: Sequence[FoldPrediction]) -> Scores:
         """Each GPU's scores, with intervals that the other GPUs calibrated."""
         by_name = defaultdict(list)
-        for each in consultations:
+        for each in predictions:
             by_name[examples.labels[each.labels[0]].device.name].append(each)
         return Scores.join(
             [score(self.applied_to(bundle, name), examples, own) for name, own in by_name.items()]

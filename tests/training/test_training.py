@@ -19,7 +19,7 @@ from lcm.training.ensemble import LEFT_OUT_GPUS, MAIN, NO_MESSAGES, TrainingPlan
 from lcm.training.examples import make_examples
 from lcm.training.holdout import make_holdout
 from lcm.training.loop import Hyperparameters
-from lcm.training.scoring import consult_on, score
+from lcm.training.scoring import predict_left_out, score
 from lcm.training.tensors import as_tensors, trainable
 from lcm.training.training_run import unfinished_folder
 
@@ -154,7 +154,7 @@ def test_the_published_figures_are_of_the_answers_that_users_get(examples, devic
     whole = [label for label in examples.labels if not label.alone][:6]
     labels = [replace(each, device=spec, method="wall", torch_version=torch.__version__) for each in whole]
     own = make_examples(labels)
-    rows = score(bundle, own, consult_on(bundle, own, np.zeros((0, 6), bool), np.ones(6, bool))).labels
+    rows = score(bundle, own, predict_left_out(bundle, own, np.zeros((0, 6), bool), np.ones(6, bool))).labels
     answers = [
         each.time_ms() for each in Forecaster(bundle).forecast([each.graph() for each in labels], spec)
     ]

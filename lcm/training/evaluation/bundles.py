@@ -12,7 +12,15 @@ from lcm.training.corpus import trainable
 from lcm.training.evaluation.figures import Figures, figures_of, with_studies
 from lcm.training.examples import Examples, costed_graph
 from lcm.training.holdout import make_holdout
-from lcm.training.scoring import ENSEMBLE, Scores, call_table, consult_on, label_table, score, step_score
+from lcm.training.scoring import (
+    ENSEMBLE,
+    Scores,
+    call_table,
+    label_table,
+    predict_left_out,
+    score,
+    step_score,
+)
 
 
 def evaluate(bundle: Bundle | BundleV1, examples: Examples, manifest: Manifest) -> Figures:
@@ -28,8 +36,8 @@ def evaluate(bundle: Bundle | BundleV1, examples: Examples, manifest: Manifest) 
             examples, bundle.folds, bundle.seed, owner.family_folds, usable & own, owner.op_folds
         )
         new = np.array([not label.alone and label.family not in owner.family_folds for label in labels])
-        if consultations := consult_on(owner, examples, folds.left_out, own & (~usable | new)):
-            parts.append(score(owner, examples, consultations))
+        if predictions := predict_left_out(owner, examples, folds.left_out, own & (~usable | new)):
+            parts.append(score(owner, examples, predictions))
         left_out |= folds.left_out
     figures = figures_of(examples, Scores.join(parts), manifest, left_out)
     return with_studies(figures, bundle.provenance.get("studies", {}))
