@@ -1,4 +1,4 @@
-"""Time `predict_many` on distinct graphs, and a search over many small candidates with its memory.
+"""`predict_many` is timed on distinct graphs, and `predict_each` on a search over many small candidates.
 
 python benchmarks/search.py [--candidates 100000]
 """

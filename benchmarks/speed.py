@@ -1,10 +1,10 @@
-"""lcm is timed beside PyTorch's `RuntimeEstimator` and `MemTracker`, in one warm process.
+"""lcm is timed beside PyTorch's `RuntimeEstimator` and `MemTracker` (the peers), in one warm process.
 
 python benchmarks/speed.py [--rounds 5] [--timm 21]
 
 Each timing is of a batch size that the tool has not seen, and a figure is the median of the rounds. Where
-the peers take over 3 s they are timed once. lcm works out memory only when it is read, so it is timed both
-with that, which is the like of the two peers together, and for the time alone, as a search uses it. The last
+the peers take over 3 s they are timed once. lcm works out memory only when it is read. Its first two
+timings include that, so they do the work of both peers, and the third reads the time alone. The last
 row has the medians over a seeded sample of all timm models, each at its own image size.
 """
 

@@ -33,7 +33,11 @@ _TILE_WORK = _TILE_ROWS * _TILE_COLUMNS + 16 * (_TILE_ROWS + _TILE_COLUMNS)
 
 
 class Columns(SimpleNamespace):
-    """The numbers of `Work` for many ops, an array each. `group` is each op's index in `classes`."""
+    """Many kernels' numbers, an array each. `group` is each kernel's index in `classes`.
+
+    It starts with an attribute for each name in `kernels.NUMBERS`, mostly fields of `Work`, and in
+    `_FLAGS`. `add_device` adds those that depend on the device.
+    """
 
     def __init__(self, ops: Sequence[Op]) -> None:
         classes, numbers, *_ = zip(*[whole(op)[0] for op in ops], strict=True)
@@ -74,14 +78,14 @@ def add_device(
     # cuDNN has kernels for depthwise filters and for groups of a few channels. Other groups run one by one.
     square = (c.n == c.in_channels) & (c.n == _SQUARE_SIDES).any(0) & (c.image_dims < 3)
     c.odd_groups = (c.is_convolution > 0) & (c.batch > 1) & ~square & (c.is_native_depthwise == 0)
-    c.spread = spread = c.stride**c.image_dims
+    c.stride_area = stride_area = c.stride**c.image_dims
     # A block of attention takes some queries through all keys, and in the backward pass the reverse.
     forward = c.backward == 0
     c.height, c.breadth, c.depth = shape = np.array([c.m, c.n, c.k])
     for is_case, own in (
         (c.is_attention, (np.where(forward, c.m, c.n), np.full_like(c.m, 64), np.where(forward, c.n, c.m))),
         (c.is_wgrad, (c.n, c.k, c.m)),
-        (c.is_dgrad, (c.m * spread, c.in_channels, c.n * c.window / spread)),
+        (c.is_dgrad, (c.m * stride_area, c.in_channels, c.n * c.window / stride_area)),
     ):
         np.copyto(shape, own, where=is_case > 0)
     c.add_tiles(c.height, c.breadth, device.processors)
@@ -92,20 +96,22 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
     device, step = setting.device, setting.step
     cache, processors = device.cache_bytes, device.processors
     small_waste, large_waste = c.tile_waste[:2].min(0), c.tile_waste[2:].min(0)
-    aligned = (c.m, c.n, c.k, c.in_channels, c.row_length, c.width, c.channels, c.jump_bytes, c.run)
     scaled = logarithms(
+        # Each is a value and the range of its log2. First come the resources, against each other.
         (c.compute_ms / c.memory_ms, -6, 5),
         (c.compute_ms / c.memory_ms, -2, 2),
         (c.lane_ms / c.memory_ms, -6, 4),
         (c.extra_ms / c.memory_ms, -3, 3),
         (c.roofline_ms / LAUNCH_MS, -5, 10),
         (c.roofline_ms / LAUNCH_MS, -2, 4),
+        # Its bytes, against the cache and each other.
         (c.moved_bytes / cache, -6, 4),
         (c.moved_bytes / cache, -2, 2),
         (c.second_bytes / cache, -5, 3),
         (c.written_bytes / c.moved_bytes, -6, 0),
         (c.second_bytes / c.moved_bytes, -6, -1),
         (c.inner_bytes / c.moved_bytes, -2, 5),
+        # How far it fills the processors.
         (c.elements / processors, 5, 17),
         (c.rows / processors, -3, 9),
         (c.batch / c.groups / processors, -6, 3),
@@ -113,6 +119,7 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
         (c.block_ms / np.maximum(c.memory_ms, LAUNCH_MS), -4, 4),
         (c.batch * c.is_convolution * LAUNCH_MS / c.roofline_ms, -4, 8),
         (c.new_bytes * (device.kind == "cpu"), 15, 27),
+        # Its shape. A second, narrower range shows the small sizes finely.
         (c.m, 0, 16),
         (c.m, 0, 8),
         (c.n, 0, 16),
@@ -136,18 +143,24 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
         (c.is_convolution * c.m / np.maximum(c.row_length, 1), 0, 8),
         (c.parts, 0, 8),
         (c.launches, 0, 6),
+        # How it walks through memory.
         (c.alignment_bytes, 1, 4),
         (c.item_bytes, 0, 3),
         (c.dims, 0, 3),
         (c.run, 0, 10),
         (c.jump_bytes, 1, 14),
         (c.revisit, 0, 16),
-        *zip(
-            lowest_bit(np.array(aligned)),
-            (0, 0, 0, 0, 0, 0, 0, 4, 0),
-            (7, 8, 8, 6, 5, 3, 6, 12, 5),
-            strict=True,
-        ),
+        # What its sizes are multiples of.
+        (lowest_bit(c.m), 0, 7),
+        (lowest_bit(c.n), 0, 8),
+        (lowest_bit(c.k), 0, 8),
+        (lowest_bit(c.in_channels), 0, 6),
+        (lowest_bit(c.row_length), 0, 5),
+        (lowest_bit(c.width), 0, 3),
+        (lowest_bit(c.channels), 0, 6),
+        (lowest_bit(c.jump_bytes), 4, 12),
+        (lowest_bit(c.run), 0, 5),
+        # How it tiles the device, and how its prior is shared among the terms.
         (np.minimum(small_waste, large_waste), 0, 2),
         (large_waste, 0, 2),
         (large_waste / small_waste, -1, 1),

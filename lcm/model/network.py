@@ -128,6 +128,7 @@ class Gnn:
         return Gnn(self.shape, {name: each.astype("f2").astype("f4") for name, each in self.weights.items()})
 
     def __call__(self, inputs: Inputs) -> Output:
+        """The number in each `bounded` is the most that this correction can be, in log space."""
         lib, xp, op, sites = self.lib, self.lib.xp, inputs.sites["op"], inputs.sites
         tokens = lib.take(self.weights["tokens"], inputs.tokens)
         vectors = (tokens * (inputs.tokens != 0)[..., None]).sum(2)  # The unknown token, 0, adds nothing.

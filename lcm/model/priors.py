@@ -175,7 +175,7 @@ def _depthwise_factor(c: Columns) -> np.ndarray:
     untuned = c.odd_groups | (c.window > 49) | ((c.is_wgrad > 0) & (c.item_bytes == 4) & (c.window > 25))
     factor = np.where(c.is_native_depthwise > 0, native, np.where(untuned, 25, 4))
     # The input's gradient tries each of its pixels against the whole window, whatever the stride.
-    return np.where(c.is_depthwise > 0, factor * np.where(c.is_dgrad > 0, c.spread, 1), 1)
+    return np.where(c.is_depthwise > 0, factor * np.where(c.is_dgrad > 0, c.stride_area, 1), 1)
 
 
 def _waste(c: Columns) -> np.ndarray:

@@ -2,7 +2,11 @@
 
 A kernel has four neighbours: the kernel before it, the writers of its two largest inputs, and the first
 reader of its result. Kernels with the same op and the same neighbours get the same answer from the network,
-so they form one *site* and are computed once. A transformer's forty layers fold into one.
+so they form one *site* and are computed once. All but the first and last of a transformer's layers fold
+into one.
+
+A *call* is a node's op, and a kernel's op is the call itself or one of its parts. A convolution with a bias
+and then a relu are two calls and three kernels, since torch adds the bias with a kernel of its own.
 
 Many graphs are laid end to end and worked on as one, since each NumPy call has a price of its own.
 """
@@ -63,12 +67,12 @@ def structures_of(graphs: Sequence[Graph], *, split: bool) -> list[Structure]:
     numbers: dict[Op, int] = {}
     own_calls = [[numbers.setdefault(op, len(numbers)) for op in graph.nodes.ops] for graph in graphs]
     node_calls = [np.array(own, int)[graph.nodes.op] for own, graph in zip(own_calls, graphs, strict=True)]
-    calls, call = list(numbers), np.concatenate(node_calls)
-    ops, kernels = _kernels(calls, call, split)
+    calls, call_of_node = list(numbers), np.concatenate(node_calls)
+    ops, kernels = _kernels(calls, call_of_node, split)
     first_node = np.array([0, *accumulate(map(len, graphs))])
     graph = first_node.searchsorted(kernels.node, "right") - 1
-    edges = _edges(kernels, *_accesses(graphs, calls, call, kernels))
-    table, site = _sites(graph, kernels, *edges, np.where(kernels.leads, call[kernels.node], ABSENT))
+    edges = _edges(kernels, *_accesses(graphs, calls, call_of_node, kernels))
+    table, site = _sites(graph, kernels, *edges, np.where(kernels.leads, call_of_node[kernels.node], ABSENT))
 
     first_site, first_kernel = (each.searchsorted(range(len(graphs) + 1)) for each in (table[:, 0], graph))
     nodes, site = np.array([kernels.node - first_node[graph], site - first_site[graph]], np.int32)
@@ -88,30 +92,37 @@ def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return (first - starts(counts)).repeat(counts) + np.arange(counts.sum())
 
 
-def _kernels(calls: list[Op], call: np.ndarray, split: bool) -> tuple[list[Op], _Kernels]:
+def _kernels(calls: list[Op], call_of_node: np.ndarray, split: bool) -> tuple[list[Op], _Kernels]:
     """The distinct ops of the kernels, and every kernel in the order of its launch."""
     numbers: dict[Op, int] = {}
     by_call = list(map(separate if split else whole, calls))
     rows = [
-        (numbers.setdefault(part.op or op, len(numbers)), *part[2:6])
+        (
+            numbers.setdefault(part.op or op, len(numbers)),
+            part.moved_bytes,
+            part.first,
+            part.second,
+            part.leads,
+        )
         for op, parts in zip(calls, by_call, strict=True)
         for part in parts
     ]
     counts = np.array([*map(len, by_call)], int)
     table = np.fromiter(chain(*rows), float).reshape(-1, 5).T
-    parts = np.minimum(table, _FAR_BYTES).astype(int).take(ranges(starts(counts)[call], counts[call]), 1)
-    return list(numbers), _Kernels(np.arange(len(call)).repeat(counts[call]), *parts)
+    launched = counts[call_of_node]
+    parts = np.minimum(table, _FAR_BYTES).astype(int).take(ranges(starts(counts)[call_of_node], launched), 1)
+    return list(numbers), _Kernels(np.arange(len(launched)).repeat(launched), *parts)
 
 
 def _accesses(
-    graphs: Sequence[Graph], calls: list[Op], call: np.ndarray, kernels: _Kernels
+    graphs: Sequence[Graph], calls: list[Op], call_of_node: np.ndarray, kernels: _Kernels
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The storage, the kernel and the kind of each access to memory, sorted in that order."""
     first_storages = accumulate((len(graph.storages) for graph in graphs), initial=0)
     storages = np.concatenate([graph.nodes.operands + next(first_storages) for graph in graphs], dtype=int)
     kinds = [_operand_kinds(len(op.inputs), len(op.outputs), op.aliases, op.mutates) for op in calls]
     arity = np.array([*map(len, kinds)], int)
-    first_operand = starts(arity[call])[kernels.node]
+    first_operand = starts(arity[call_of_node])[kernels.node]
 
     # An access is one integer, so that they sort fast: the storage above the kernel above the kind.
     accesses = []
@@ -119,13 +130,13 @@ def _accesses(
         (readers,) = (operand != ABSENT).nonzero()
         accesses.append(storages[(first_operand + operand)[readers]] << 32 | readers << 2 | kind)
     (leaders,) = kernels.leads.nonzero()
-    own_call = call[kernels.node[leaders]]
+    own_call = call_of_node[kernels.node[leaders]]
     counts = arity[own_call]
     own_kinds = np.frombuffer(b"".join(kinds), np.int8)[ranges(starts(arity)[own_call], counts)]
     own_storages = storages[ranges(first_operand[leaders], counts)]
     accesses.append(own_storages << 32 | leaders.repeat(counts) << 2 | own_kinds)
     packed = np.sort(np.concatenate(accesses))
-    return packed >> 32, packed >> 2 & 2**30 - 1, packed & 3
+    return packed >> 32, (packed >> 2) & (2**30 - 1), packed & 3
 
 
 @lru_cache(maxsize=1024)
@@ -163,7 +174,7 @@ def _edges(
 
 
 def _sites(
-    graph: np.ndarray, kernels: _Kernels, neighbours: np.ndarray, distances: np.ndarray, call: np.ndarray
+    graph: np.ndarray, kernels: _Kernels, neighbours: np.ndarray, distances: np.ndarray, led_call: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows of the kernels, each led by its graph, and the row of each kernel."""
     neighbours[0, 1:][graph[1:] != graph[:-1]] = ABSENT
@@ -172,7 +183,7 @@ def _sites(
     neighbours = np.where(neighbours == ABSENT, ABSENT, kernels.op[neighbours])
     distances = np.where(distances == ABSENT, whole_step[graph], distances)
     # Big-endian rows sort as their bytes do, so each can be compared as one value.
-    table = np.array([graph, kernels.op, *neighbours, *distances, call], ">i4").T.copy()
+    table = np.array([graph, kernels.op, *neighbours, *distances, led_call], ">i4").T.copy()
     rows = table.view(f"V{table.itemsize * table.shape[1]}")[:, 0]
     _, example, site = np.unique(rows, return_index=True, return_inverse=True)
     return table[example].astype(np.int32), site

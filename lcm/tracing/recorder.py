@@ -41,6 +41,12 @@ class _ForeignTensor(Exception):
 
 
 class Recorder:
+    """It answers each op with `StandIn`s, tensors without data, and writes the op on the `Tape`.
+
+    Each stand-in holds a `Lease` on its allocation, so the tape also sees when Python would free the memory.
+    The `Placement` says which tensors count as being on the host.
+    """
+
     def __init__(self, target: Target, *, separate_host: bool = True, conditions_hold: bool = True) -> None:
         cuda = target.kind == "cuda"
         self.target = target
