@@ -2,7 +2,8 @@
 
 python benchmarks/runs.py RECORDING [--stored EXPORT] [--group design|test] [--each]
 
-With `--stored`, the graphs come from that Parquet file. Without it the programs are traced anew, which takes some
+With `--stored`, the graphs come from that Parquet file. Without it the programs are traced anew, which
+takes some
 minutes and needs the recording's versions of the model libraries. Nothing here is learned. The tracer and the
 workspace rules were corrected on the design families, and the test families check them.
 
