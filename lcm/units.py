@@ -25,6 +25,8 @@ def size(size_bytes: "Estimate | float | None") -> str:
 
 
 def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return UNKNOWN
     return "<1%" if 0 < share < 0.005 else f"{share:,.0%}"
 
 

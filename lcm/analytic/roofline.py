@@ -17,6 +17,8 @@ _PRECISIONS = {
 def precision_of(work: Work, device: DeviceSpec, step: Step) -> str:
     """The op's arithmetic: "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8", "fp64" or "other"."""
     precision = _PRECISIONS.get(work.dtype) or ("fp8" if work.dtype.startswith("float8") else "other")
+    if work.variant.startswith("other") and work.variant != "other.matmuls":  # These use no tensor cores.
+        return "fp64" if work.dtype in ("float64", "complex128") else "fp32"
     if precision == "fp32" and work.matrix_flops and device.tf32_tflops:
         allowed = step.cudnn_tf32 if work.kind in ("convolution", "rnn") else step.matmul_tf32
         return "tf32" if allowed else "fp32"

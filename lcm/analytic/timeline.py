@@ -4,6 +4,7 @@ A duration is a vector of scenarios. A task's end never falls when a duration ri
 ends of the tasks' intervals bound the whole.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -12,12 +13,14 @@ from lcm.cost import Estimate, Source
 
 # The columns are pairs of (computation, communication), each at its value, its low end, its high end or 0.
 _VALUE, _LOW, _HIGH, _FREE, _FREE_LOW, _FREE_HIGH, _MOST_EXPOSED, _LEAST_EXPOSED = range(8)
+_UNBOUNDED_MS = 1e100
+"""It stands for an unknown upper bound, since infinity cannot be subtracted or multiplied by 0."""
 INSTANT = np.zeros(8)
 INSTANT.flags.writeable = False
 
 
 def computing(time_ms: Estimate) -> np.ndarray:
-    value, low, high = time_ms.value, time_ms.low, time_ms.high
+    value, low, high = time_ms.value, time_ms.low, min(time_ms.high, _UNBOUNDED_MS)
     return np.array([value, low, high, value, low, high, low, high], dtype=float)
 
 
@@ -32,7 +35,9 @@ def expected(scenarios: np.ndarray) -> float:
 
 def elapsed(scenarios: np.ndarray, source: Source) -> Estimate:
     value, low, high = scenarios[[_VALUE, _LOW, _HIGH]].tolist()
-    return Estimate(value, min(low, value), max(high, value), source)
+    return Estimate(
+        value, min(low, value), max(high, value) if high < _UNBOUNDED_MS**0.5 else math.inf, source
+    )
 
 
 def exposed(scenarios: np.ndarray, source: Source) -> Estimate:

@@ -13,7 +13,10 @@ Source = Literal["predicted", "measured", "mixed", "analytic"]
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """`low` and `high` bound a 90% interval. It orders and converts to float by its value."""
+    """`low` and `high` bound a 90% interval. It orders and converts to float by its value.
+
+    `high` is infinite where nothing bounds the number from above.
+    """
 
     value: float
     low: float
@@ -49,7 +52,7 @@ class Estimate:
     def __mul__(self, factor: float) -> "Estimate":
         if not isinstance(factor, Real):
             return NotImplemented
-        low, high = sorted((self.low * factor, self.high * factor))
+        low, high = sorted((self.low * factor, self.high * factor if factor else 0))
         return Estimate(self.value * factor, low, high, self.source)
 
     __rmul__ = __mul__
@@ -62,6 +65,8 @@ class Estimate:
         if spec:
             return format(self.value, spec)
         value, low, high = map(significant, (self.value, self.low, self.high))
+        if self.high == math.inf:
+            return f"{value} (at least {low}, unknown above)"
         return value if low == high else f"{value} ({low} to {high})"
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
@@ -33,15 +34,15 @@ def document(cost: "Cost", ops: bool) -> dict[str, Any]:
     content = {
         "format": FORMAT,
         "version": VERSION,
-        **{name: _plain(getattr(cost, name)) for name in _TOTALS},
+        **{name: plain(getattr(cost, name)) for name in _TOTALS},
     }
     memory = cost.memory
     content["memory"] = memory and {
-        "peak_op": _plain(memory.peak_op),
-        "at_peak_bytes": _plain(dict(memory.at_peak_bytes)),
+        "peak_op": plain(memory.peak_op),
+        "at_peak_bytes": plain(dict(memory.at_peak_bytes)),
     }
     if ops:
-        content["ops"] = [{name: _plain(getattr(op, name)) for name in _OP_FIELDS} for op in cost.ops]
+        content["ops"] = [{name: plain(getattr(op, name)) for name in _OP_FIELDS} for op in cost.ops]
     return content
 
 
@@ -69,14 +70,15 @@ def _not_a_formula(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-def _plain(value: Any) -> Any:
-    """Convert `value` to the types that JSON has."""
+def plain(value: Any) -> Any:
+    """Convert `value` to the types that JSON has. It has no infinity, so an unknown upper bound is null."""
     if isinstance(value, Estimate):
-        return {part: _plain(getattr(value, part)) for part in _PARTS.values()}
+        return {part: plain(getattr(value, part)) for part in _PARTS.values()}
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value) and not isinstance(value, type):
-        return _plain(asdict(value))
-    return value.item() if hasattr(value, "item") else value
+        return plain(asdict(value))
+    value = value.item() if hasattr(value, "item") else value
+    return None if value == math.inf else value

@@ -1,4 +1,4 @@
-"""The kind of each op: which family of kernels runs it."""
+"""The kind of each op: which rule counts its work."""
 
 from functools import cache
 from typing import Literal
@@ -21,6 +21,8 @@ Kind = Literal[
     "resample",
     "index",
     "sort",
+    "linalg",
+    "fft",
     "optimizer",
     "sync",
     "fused",
@@ -33,6 +35,8 @@ FUSED = "lcm.fused"
 """Several ops as one generated kernel."""
 KERNEL = "lcm.kernel"
 """A user's own kernel, with the arguments `flops` and `bytes`."""
+NATIVE_CONVOLUTION = "lcm.native_convolution"
+"""`aten.convolution` while cuDNN is turned off. With "_backward", its gradients."""
 COLLECTIVE_PREFIX = "collective."
 # The kernels of serving engines. `analytic.work.engines` makes their ops.
 QUANTIZED_LINEAR, PAGED_ATTENTION, EXPERTS = "lcm.quantized_linear", "lcm.paged_attention", "lcm.experts"
@@ -47,7 +51,7 @@ _OWN_KINDS: dict[str, Kind] = {
 # ATen names without the underscores at either end, and without "_backward", which shares its forward's kind.
 _NAMES: dict[Kind, str] = {
     "view": """empty empty_like empty_strided empty_permuted new_empty new_empty_strided record_stream resize
-        set lift_fresh detach alias""",
+        set lift_fresh detach alias efficientzerotensor""",
     "matmul": """mm addmm bmm baddbmm addbmm mv addmv dot vdot addmm_activation scaled_mm scaled_mm_v2 int_mm
         grouped_mm scaled_grouped_mm weight_int4pack_mm weight_int4pack_mm_for_cpu weight_int8pack_mm""",
     "convolution": "convolution cudnn_convolution cudnn_convolution_transpose",
@@ -64,34 +68,47 @@ _NAMES: dict[Kind, str] = {
         masked_fill maximum minimum mish mul nan_to_num native_dropout ne neg polar pow prelu_kernel rad2deg
         reciprocal relu remainder round rrelu_with_noise rsqrt rsub sgn sigmoid sign signbit silu sin sinc
         sinh softplus softshrink sqrt sub tan tanh threshold tril triu trunc where xlogy and or xor lshift
-        rshift thnn_fused_lstm_cell thnn_fused_lstm_cell_backward_impl thnn_fused_gru_cell""",
+        rshift thnn_fused_lstm_cell thnn_fused_lstm_cell_backward_impl thnn_fused_gru_cell addr
+        frexp ldexp linalg_cross logaddexp2 nextafter""",
     "copy": """clone copy to_copy cat stack constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
         replication_pad1d replication_pad2d replication_pad3d roll flip repeat slice select slice_scatter
         select_scatter diagonal diag_embed as_strided as_strided_scatter pixel_shuffle pixel_unshuffle
         channel_shuffle im2col col2im unfold split_with_sizes_copy lift_fresh_copy transform_bias_rescale_qkv
-        cudnn_rnn_flatten_weight""",
+        cudnn_rnn_flatten_weight alias_copy as_strided_copy block_diag chunk_cat diagonal_copy
+        diagonal_scatter expand_copy lu_unpack narrow_copy permute_copy rot90 select_copy slice_copy
+        squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy""",
     "fill": """fill zero zeros zeros_like ones ones_like full full_like new_zeros new_ones new_full arange
         linspace eye scalar_tensor rand rand_like randn randn_like randint randint_like normal uniform
-        bernoulli exponential random""",
+        bernoulli exponential random cauchy geometric log_normal logspace tril_indices triu_indices""",
     "reduction": """sum nansum mean var std var_mean std_mean amax amin aminmax max min argmax argmin prod any
         all norm linalg_vector_norm logsumexp count_nonzero cumsum cumprod cummax cummin logcumsumexp mse_loss
         smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits is_all_true
-        is_any_true trace""",
+        is_any_true trace allclose dist equal hash_tensor multi_margin_loss renorm soft_margin_loss""",
     "softmax": """softmax log_softmax safe_softmax masked_softmax softmax_backward_data
         log_softmax_backward_data""",
     "norm": """native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training cudnn_batch_norm
         miopen_batch_norm batch_norm batch_norm_with_update batch_norm_no_update native_layer_norm
         native_group_norm fused_rms_norm weight_norm_interface""",
     "pool": """max_pool2d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
-        adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d""",
+        adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
+        fractional_max_pool2d fractional_max_pool3d""",
     "resample": """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest_exact2d
         upsample_linear1d upsample_bilinear2d upsample_bilinear2d_aa upsample_bicubic2d upsample_bicubic2d_aa
-        upsample_trilinear3d grid_sampler_2d grid_sampler_3d cudnn_grid_sampler""",
+        upsample_trilinear3d grid_sampler_2d grid_sampler_3d cudnn_grid_sampler upsample_nearest_exact1d
+        upsample_nearest_exact3d""",
     "index": """embedding embedding_dense embedding_bag embedding_bag_forward_only embedding_bag_dense index
         unsafe_index index_select gather take index_put index_put_impl index_add index_copy index_fill scatter
         scatter_add scatter_reduce masked_scatter masked_select nonzero nll_loss nll_loss_forward nll_loss2d
-        nll_loss2d_forward repeat_interleave bincount histc searchsorted bucketize isin""",
-    "sort": "sort topk kthvalue median unique2 unique_dim unique_consecutive randperm multinomial",
+        nll_loss2d_forward repeat_interleave bincount histc searchsorted bucketize isin index_reduce put
+        max_unpool2d max_unpool3d nonzero_static unsafe_masked_index unsafe_masked_index_put_accumulate""",
+    "sort": """sort topk kthvalue median nanmedian mode unique unique2 unique_dim unique_consecutive
+        randperm multinomial""",
+    "linalg": """cholesky cholesky_inverse cholesky_solve geqrf ormqr triangular_solve linalg_cholesky_ex
+        linalg_det linalg_eig linalg_eigh linalg_eigvals linalg_householder_product linalg_inv_ex
+        linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve
+        linalg_matrix_exp linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_slogdet
+        linalg_solve_ex linalg_solve_triangular linalg_svd""",
+    "fft": "fft_c2c fft_c2r fft_r2c",
     "optimizer": "fused_adam fused_adamw fused_sgd fused_adagrad amp_foreach_non_finite_check_and_unscale",
     "sync": "local_scalar_dense",
 }

@@ -17,6 +17,8 @@ COVERAGE = 0.9
 
 # No left-out data can calibrate these, since they are for what no data covers. They are judgements.
 UNBACKED_SPREAD = math.log(3)
+FLOORED_SPREAD = math.log(1.6)
+"""For an op that the network put under a physical floor."""
 UNCHECKED_PEAK_SPREAD = math.log(1.2)
 """For the memory of a compiled step, or of one with an op whose workspace could be anything."""
 RULED_WORKSPACE_SPREAD = 0.05

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from lcm.analytic.work.record import LATENCY_US
 from lcm.devices import DeviceSpec
 from lcm.graph import Op
 from lcm.graph.op import ITEM_BYTES
@@ -19,7 +20,7 @@ from lcm.model.rates import Rates, rates_of
 from lcm.model.setting import Setting
 
 LAUNCH_MS = 0.002
-LATENCY_MS = 0.0003  # of a read from DRAM
+LATENCY_MS = LATENCY_US / 1000
 _BLOCK_THREADS = 512
 _SQUARE_SIDES = np.array([[1], [4], [8], [16], [32]])
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from lcm.analytic import collectives
 from lcm.analytic.queues import Stalls, Syncs, stall_ms, step_ms
+from lcm.analytic.work import work_of
 from lcm.cost import Estimate, Source
 from lcm.devices import DeviceSpec
 from lcm.fields import Deferred
@@ -50,6 +52,8 @@ class Forecast:
     """What each op adds to the step's interval for each unit of its time. Errors are taken to add up."""
     unbacked: np.ndarray
     """True where no data stands behind the op's time, so that it is a formula."""
+    floor_ms: np.ndarray
+    """For those ops, the least that the device's peak rates allow."""
     measured: np.ndarray
     syncs: Syncs | None
     """The nodes at which the host waits, or None on a CPU, where it waits for every one."""
@@ -81,11 +85,26 @@ class Forecast:
         logs = [math.log(each / value) for each in moved]
         # Where the queues are balanced, the step is shorter only if both are.
         down, up = max(math.hypot(*logs[:2]), -logs[4]), math.hypot(*logs[2:4])
-        return Estimate(value, value * math.exp(-down), value * math.exp(up), self._source())
+        return self.bounded(Estimate(value, value * math.exp(-down), value * math.exp(up), self._source()))
 
     def device_time_ms(self) -> Estimate:
         total = float(self.device_ms.sum())
-        return spread_estimate(total, self._device_spread(total), self._source())
+        return self.bounded(spread_estimate(total, self._device_spread(total), self._source()))
+
+    def bounded(self, time_ms: Estimate, nodes: slice = slice(None)) -> Estimate:
+        """The time of these nodes, no lower than their formulas' floors. An opaque op may take any time."""
+        if not (unbacked := self.unbacked[nodes]).any():
+            return time_ms
+        low = min(max(time_ms.low, float(self.floor_ms[nodes] @ unbacked)), time_ms.value)
+        return replace(time_ms, low=low, high=math.inf if self.opaque[nodes].any() else time_ms.high)
+
+    @cached_property
+    def opaque(self) -> np.ndarray:
+        """The nodes that have no work rule, and have not been measured."""
+        nodes = self.graph.nodes
+        if not (len(nodes) and self.unbacked.any()):
+            return np.zeros_like(self.unbacked)
+        return self.unbacked & np.array([work_of(op).is_opaque for op in nodes.ops])[nodes.op]
 
     def host_time_ms(self) -> Estimate:
         return self.host_estimate(float(self.host_ms.sum()))

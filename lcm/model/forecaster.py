@@ -39,6 +39,7 @@ class _Sums(NamedTuple):
     learns_workspace: np.ndarray
     flops: np.ndarray
     moved_bytes: np.ndarray
+    floor_ms: np.ndarray
     op_spread: np.ndarray
     step_spread: np.ndarray
     compute_bound: np.ndarray
@@ -96,6 +97,7 @@ def tables_of(batch: Batch, intervals: Intervals) -> list[SiteTable]:
         learns_workspace=ops["learns_workspace"][op],
         flops=ops["flops"][op],
         moved_bytes=ops["moved_bytes"][op],
+        floor_ms=ops["floor_ms"][op],
         op_spread=intervals.op_spread,
         step_spread=intervals.step_spread,
         compute_bound=ops["compute_bound"][op],
@@ -147,6 +149,7 @@ def forecast_of(
         workspace_spread=np.where(nodes.learns_workspace, spreads.workspace, RULED_WORKSPACE_SPREAD),
         step_spread=nodes.step_spread,
         unbacked=nodes.unbacked > 0,
+        floor_ms=nodes.floor_ms,
         measured=np.zeros(table.shape[1], bool),
         syncs=host_work.syncs if on_gpu else None,
         context_spread=spreads.context,

@@ -164,7 +164,9 @@ def _counts(op: Op) -> bytes:
 def _packed_counts(
     kind: str, backward: bool, launches: float, tensors: int, casts: bool, grouped: bool
 ) -> bytes:
-    kind = {"softmax": "reduction", "sort": "index", "other": "index"}.get(kind, kind)
+    kind = {"softmax": "reduction", **dict.fromkeys(["sort", "linalg", "fft", "other"], "index")}.get(
+        kind, kind
+    )
     counts: dict[str, float] = {kind: 1}
     if kind != "view":
         counts |= {"op": 1, "launch": max(launches - 1, 0), "tensor": tensors, "cast": casts}

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.model.batch import Batch
+from lcm.model.batch import Batch, Table
 from lcm.model.bundle import Bundle
-from lcm.model.calibration import Line
+from lcm.model.calibration import FLOORED_SPREAD, Line
 from lcm.model.coverage import Widening, widening
 from lcm.model.ensemble import SiteTimes
-from lcm.model.priors import formula_ms
 from lcm.model.setting import EXPERTS, Setting
 
+_FLOORED = (
+    "Some ops are timed by a formula, since they meet a limit that the model's data does not reach: double "
+    "precision, large temporaries, or long rows that leave most of the GPU idle."
+)
 STEP_RISKS = ("summed spread", "independent spread", "novelty")
 """The ops' spreads by their share of the time, were their errors to add up and were they independent."""
 
@@ -31,17 +34,30 @@ class Intervals(NamedTuple):
     """For each op."""
 
 
+def within_physics(
+    times: SiteTimes, wider: Widening, ops: Table, op: np.ndarray
+) -> tuple[SiteTimes, Widening]:
+    """A formula takes over where the network knows nothing of an op, or gives less than its floor."""
+    floored = (
+        np.bincount(op, times.alone_ms < ops["hidden_floor_ms"][op], len(wider.unbacked)) > 0
+    ) & ~wider.unbacked
+    if not (replaced := floored | wider.unbacked).any():
+        return times, wider
+    formula_ms = ops["formula_ms"][op]
+    time_ms, alone_ms = (np.where(replaced[op], formula_ms, each) for each in (times.time_ms, times.alone_ms))
+    step_spread, op_spread = (np.hypot(each, FLOORED_SPREAD * floored) for each in wider[:2])
+    reasons = wider.reasons | ({_FLOORED: floored} if floored.any() else {})
+    return times._replace(time_ms=time_ms, alone_ms=alone_ms), Widening(
+        step_spread, op_spread, wider.unbacked, reasons
+    )
+
+
 def intervals_of(bundle: Bundle, batch: Batch, setting: Setting, predicted: SiteTimes) -> Intervals:
     ops, op, graph = batch.ops, batch.site_ops, batch.site_graphs
     wider = widening(
         bundle.coverage, bundle.token_ids, batch.groups, ops["group"], ops["roofline_ms"], setting
     )
-    if wider.unbacked.any():  # The network knows nothing of these, so a plain formula stands in.
-        unbacked, plain_ms = wider.unbacked[op], formula_ms(ops["roofline_ms"][op])
-        times = {
-            name: np.where(unbacked, plain_ms, getattr(predicted, name)) for name in ("time_ms", "alone_ms")
-        }
-        predicted = predicted._replace(**times)
+    predicted, wider = within_physics(predicted, wider, ops, op)
     time_ms = predicted.time_ms * batch.sites["repeats"]
     share = time_ms / np.bincount(graph, time_ms)[graph]
 

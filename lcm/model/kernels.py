@@ -16,7 +16,7 @@ _FROM_WORK = """read_bytes written_bytes matrix_flops lane_ops extra_bytes trans
     backward batch m n k alignment_bytes first_transposed second_transposed bias causal groups skew rows
     row_length window stride dilation channels width image_dims channels_last parts inner_bytes serial_reads
     access.dims access.run access.broadcast access.transposed access.jump_bytes access.revisit
-    access.mixed block_elements blocks new_bytes""".split()  # noqa: SIM905
+    access.mixed block_elements blocks new_bytes hidden_bytes fp64_ops serial_clocks""".split()  # noqa: SIM905
 NUMBERS = (
     *(name.removeprefix("access.") for name in _FROM_WORK),
     *("first_bytes", "second_bytes"),

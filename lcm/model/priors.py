@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lcm.analytic.roofline import peak_flops_per_ms
 from lcm.analytic.work import Work
 from lcm.devices import DeviceSpec
 from lcm.graph import Step
@@ -102,9 +103,33 @@ def term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.nda
     return np.array(least, "f4"), np.array(expected, "f4")
 
 
-def formula_ms(roofline_ms: np.ndarray) -> np.ndarray:
-    """The time of a kernel of which nothing is known but its work: a launch, and two thirds of the peak."""
-    return LAUNCH_MS + 1.5 * roofline_ms
+class Limits(NamedTuple):
+    hidden_floor_ms: np.ndarray
+    """The least time by the limits that the network is not told of."""
+    floor_ms: np.ndarray
+    """The least time by all of them."""
+    formula_ms: np.ndarray
+    """The time of a kernel of which nothing is known but its work: two thirds of the peak rates."""
+
+
+def limits_of(c: Columns, device: DeviceSpec) -> Limits:
+    busy_ms, rates = np.maximum(c.roofline_ms, c.lane_ms), rates_of(device)
+    if device.kind == "cpu":  # Its rates come from a short probe, and are no hard limit.
+        return Limits(0 * busy_ms, c.roofline_ms / 20, LAUNCH_MS + 1.5 * busy_ms + c.extra_ms)
+    # A datasheet's fp64 rate may be that of the tensor cores. The lanes have half of fp32's at best.
+    fp64_ms = 2 * c.fp64_ops / min(peak_flops_per_ms(device, "fp64"), device.fp32_tflops * 0.5e9)
+    staged_ms = (c.memory_ms + c.hidden_bytes / rates.memory_bytes) * (
+        c.hidden_bytes > 4 * device.cache_bytes
+    )
+    serial_ms = c.serial_clocks * (128 * device.processors / rates.lane_ops)
+    hidden_ms = np.maximum(np.maximum(fp64_ms, staged_ms), serial_ms)
+    memory_ms = c.memory_ms * np.where(c.moved_bytes > device.cache_bytes, 1, 0.2)
+    waiting_ms = c.launches * LAUNCH_MS + c.serial_reads * LATENCY_MS
+    return Limits(
+        hidden_floor_ms=hidden_ms,
+        floor_ms=np.maximum(np.maximum(c.compute_ms * rates.clock_share, memory_ms), hidden_ms),
+        formula_ms=waiting_ms + 1.5 * np.maximum(busy_ms, hidden_ms) + c.extra_ms,
+    )
 
 
 def _on_a_gpu(terms: Terms, c: Columns, plain: np.ndarray, device: DeviceSpec) -> Terms:

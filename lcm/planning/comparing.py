@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from lcm.cost import Cost, Estimate
+from lcm.cost.export import plain
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.errors import LcmError
 from lcm.graph import Graph
@@ -38,7 +39,7 @@ class Quote:
         }
         return {
             "device": self.device.name,
-            **{name: estimate and asdict(estimate) for name, estimate in estimates.items()},
+            **{name: plain(estimate) for name, estimate in estimates.items()},
             "error": self.error,
             "cost": self.cost and self.cost.to_dict(ops=False),
         }

@@ -93,6 +93,8 @@ def _op_costs(forecast: Forecast) -> list[OpCost]:
         return np.select([measured, forecast.unbacked], ["measured", "analytic"], "predicted").tolist()
 
     times = estimates(forecast.device_ms, forecast.op_spread, sources(forecast.measured))
+    for node in np.flatnonzero(forecast.unbacked).tolist():
+        times[node] = forecast.bounded(times[node], slice(node, node + 1))
     host_times = list(map(forecast.host_estimate, forecast.host_ms.tolist()))
     workspace_sources = sources(forecast.measured & (forecast.workspace_spread == 0))
     workspaces = estimates(np.floor(forecast.workspace_bytes), forecast.workspace_spread, workspace_sources)

@@ -1,5 +1,6 @@
 """Whether a time can be trusted, and if it cannot, why."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lcm.cost import Estimate
-from lcm.graph import kinds
 from lcm.model.forecast import Forecast
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.footprint import GUESS_FACTOR
@@ -16,6 +16,11 @@ from lcm.store.record import CONTENDED, THROTTLED, Record
 from lcm.units import percent
 
 _NAMED = 3
+_FORMULA = "No data backs the time of {}: it is a formula."
+_OPAQUE = (
+    "No data backs the time of {}, and lcm cannot count its work. Its time is that of reading its inputs and "
+    "writing its results once, and is unknown above that. Any workspace of its own is not counted."
+)
 
 
 class Verdict(NamedTuple):
@@ -31,13 +36,19 @@ def judge(case: Evidence, time_ms: Estimate, tolerance: float) -> Verdict:
     predicted = not case.is_measured_whole
     warnings = _failures(records)
     # No data bounds these errors. The factor only keeps the interval from seeming tight.
-    may_be_faster = may_be_slower = case.graph.guessed
+    may_be_faster = case.graph.guessed
     if case.graph.guessed:
         warnings.append("The tracer had to guess which ops run or how large they are.")
     if predicted and forecast.unbacked.any():
-        ops = [forecast.graph.nodes[index].op for index in np.flatnonzero(forecast.unbacked).tolist()]
-        warnings.append(f"No data backs the time of {_listed(op.name for op in ops)}: it is a formula.")
-        may_be_slower |= any(kinds.kind_of(op) == "other" for op in ops)
+        nodes = forecast.graph.nodes
+        for chosen, sentence in (
+            (forecast.opaque, _OPAQUE),
+            (forecast.unbacked & ~forecast.opaque, _FORMULA),
+        ):
+            if chosen.any():
+                warnings.append(
+                    sentence.format(_listed(nodes[at].name for at in np.flatnonzero(chosen).tolist()))
+                )
     if any(one.measurement and {CONTENDED, THROTTLED} & set(one.measurement.flags) for one in records):
         warnings.append(
             "The device was busy or throttled while it was measured, so the time may be too long."
@@ -45,7 +56,7 @@ def judge(case: Evidence, time_ms: Estimate, tolerance: float) -> Verdict:
         may_be_faster = True
     if may_be_faster:
         time_ms = replace(time_ms, low=min(time_ms.low, time_ms.value / GUESS_FACTOR))
-    if may_be_slower:
+    if case.graph.guessed:
         time_ms = replace(time_ms, high=max(time_ms.high, time_ms.value * GUESS_FACTOR))
 
     width = time_ms.relative_half_width
@@ -53,7 +64,7 @@ def judge(case: Evidence, time_ms: Estimate, tolerance: float) -> Verdict:
 
     def reasons() -> list[str]:
         found = [*warnings, *(forecast.reasons if predicted else ()), *_other_releases(case)]
-        if width > tolerance:
+        if tolerance < width < math.inf:
             origin = (
                 f" The largest part comes from {_widest(forecast)}." if predicted and not warnings else ""
             )

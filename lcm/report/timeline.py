@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lcm.cost import Cost, OpCost
+from lcm.cost.export import plain
 
 VERSION = 1
 
@@ -67,7 +68,7 @@ def _op_slice(track: int, span: _ScheduledOp) -> dict[str, Any]:
     op = span.op
     details = {"id": op.id, "module": op.module, "phase": op.phase, "shapes": str(list(map(list, op.shapes)))}
     if time_ms := op.time_ms if track == _DEVICE else op.host_time_ms:
-        details |= {"low_ms": time_ms.low, "high_ms": time_ms.high, "source": time_ms.source}
+        details |= {"low_ms": time_ms.low, "high_ms": plain(time_ms.high), "source": time_ms.source}
     return {**_slice(track, op.name, span.start_ns, span.end_ns), "cat": op.kind, "args": details}
 
 

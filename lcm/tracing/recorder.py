@@ -10,6 +10,7 @@ import torch
 from lcm.graph import Input, Target, TensorSpec
 from lcm.tracing import internals, opaque, shapes, sparse, values
 from lcm.tracing.calls import CallTemplate, Placement, ResultTemplate, describe
+from lcm.tracing.cuda.layers import CONVOLUTIONS, without_cudnn
 from lcm.tracing.data_dependent import VALUE_DEPENDENT, DataDependent
 from lcm.tracing.expansions import EXPANSIONS
 from lcm.tracing.internals import Overload
@@ -122,7 +123,8 @@ class Recorder:
 
         held = [tensor.lease for tensor in tensors]
         inputs, outputs = [lease.allocation for lease in held], [lease.allocation for lease in leases]
-        entry = Entry(call.op, inputs, outputs, *self.scopes.locate(tensors), call.sync, tape.python.take())
+        op = without_cudnn(call.op) if call.schema.key in CONVOLUTIONS and self.placement.cuda else call.op
+        entry = Entry(op, inputs, outputs, *self.scopes.locate(tensors), call.sync, tape.python.take())
         tape.entries.append(entry)
         values.follow(call, held, leases, self.data_dependent.conditions_hold)
         if entry.phase == "backward":

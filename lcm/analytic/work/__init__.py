@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from lcm.analytic.work import contractions, engines, streams
+from lcm.analytic.work import contractions, engines, formulas, linalg, streams
 from lcm.analytic.work.record import Work
 from lcm.graph import Op
 from lcm.graph.kinds import Kind, kind_of
@@ -12,17 +12,21 @@ from lcm.graph.passes.fusion import body
 
 __all__ = ["Work", "work_of"]
 
+_WIDE = ("float64", "complex64", "complex128")
+
 
 @per_op
 def work_of(op: Op) -> Work:
     kind = kind_of(op)
     work = Work(kind, kind) if kind in ("view", "collective") else streams.count_bytes(op, kind)
-    if rule := engines.RULES.get(op.name) or _RULES.get(kind):
+    if rule := engines.RULES.get(op.name) or _RULES.get(kind) or formulas.rule_for(op.name):
         try:
             rule(op, work)
         except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
             # A call that does not follow its name's schema, as in a hand-made graph, is costed as unknown.
             return streams.count_bytes(op, "other")
+        if work.dtype in _WIDE and not (work.matrix_flops or work.fp64_ops):
+            streams.wide_arithmetic(op, work)
     return work
 
 
@@ -46,6 +50,7 @@ def _fused(op: Op, work: Work) -> None:
         lead.stride,
     )
     work.channels, work.width = lead.channels, lead.width
+    work.fp64_ops = sum(part.fp64_ops for part in parts)
     work.inner_bytes = sum(part.written_bytes for part in parts)
     heaviest = max(parts, key=lambda part: part.access.transposed * part.moved_bytes + part.moved_bytes / 8)
     work.access = replace(heaviest.access, mixed=False)
@@ -76,4 +81,6 @@ _RULES: dict[Kind, Callable[[Op, Work], None]] = {
     "sort": streams.sort,
     "optimizer": streams.optimizer,
     "fused": _fused,
+    "linalg": linalg.linear_algebra,
+    "fft": linalg.fft,
 }

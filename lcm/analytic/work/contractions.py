@@ -8,6 +8,8 @@ from lcm.analytic.work.record import Work
 from lcm.graph import Op, TensorSpec
 from lcm.graph.kinds import base_name
 
+_REAL_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+
 
 def matmul(op: Op, work: Work) -> None:
     name = base_name(op.name)
@@ -20,6 +22,8 @@ def matmul(op: Op, work: Work) -> None:
     work.batch = math.prod(first.shape[:-2])
     # Packed weights do not show n, but the output does.
     work.n = output.shape[-1] if len(second.shape) > 1 else 1
+    if first.dtype in _REAL_PARTS:  # A complex number multiplies as a real matrix of two by two.
+        work.dtype, work.detail, work.n, work.k = _REAL_PARTS[first.dtype], "complex", 2 * work.n, 2 * work.k
     work.matrix_flops = 2.0 * work.batch * work.m * work.n * work.k
     if "grouped" in name:
         _share_out(first, second, output, work)

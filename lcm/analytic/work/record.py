@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from lcm.analytic.work.access import DENSE, Access
 from lcm.graph.kinds import Kind
 
+LATENCY_US = 0.3
+"""Of a read from DRAM."""
+
 
 @dataclass(slots=True)
 class Work:
@@ -76,6 +79,22 @@ class Work:
     """The ops in a fused op, or the tensors of a concatenation or an optimizer's update."""
     inner_bytes: int = 0
     """The intermediate results that a fused op keeps out of memory."""
+
+    # The network does not see these. They set a floor under its answer.
+    hidden_bytes: float = 0.0
+    """Moved through temporaries, by the further kernels of an op that looks like one."""
+    fp64_ops: float = 0.0
+    """Instructions in double precision outside the matrix units. Most GPUs have few lanes for them."""
+    serial_clocks: float = 0.0
+    """The least that its slowest thread or block takes, however many processors are idle."""
+
+    temporary_bytes: int = 0
+    """What it holds while it runs on a GPU, in so far as that follows from its algorithm alone."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """No rule counts all its work, so nothing bounds its time from above."""
+        return self.variant == "other"
 
     @property
     def moved_bytes(self) -> int:

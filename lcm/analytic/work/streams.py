@@ -20,6 +20,25 @@ _TRANSCENDENTAL = frozenset(
     """acos asin atan atan2 celu cos cosh digamma elu erf erfc erfinv exp expm1 gelu lgamma log log1p log2
     log_sigmoid_forward logit mish native_dropout pow sigmoid silu sin sinh softplus tan tanh""".split()  # noqa: SIM905
 )
+# Instructions in double precision for each element. The H100's fp64 pow takes as long as 150 would.
+_FP64_OPS = {
+    **dict.fromkeys(_TRANSCENDENTAL, 16),
+    **dict.fromkeys(["div", "reciprocal", "sqrt", "rsqrt", "addcdiv", "fmod", "remainder", "std", "var"], 8),
+    **dict.fromkeys(["softmax", "log_softmax", "safe_softmax", "logsumexp", "exp2", "log10"], 16),
+    **dict.fromkeys(["lgamma", "digamma", "erfinv"], 60),
+    "pow": 120,
+    "native_dropout": 1,
+}
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "exponential", "cauchy", "geometric", "log_normal")
+_CASTING = ("sum", "nansum", "prod", "mean", "cumsum", "cumprod", "linalg_vector_norm", "norm")
+# Temporaries of the input's size, and further passes of that size: see ATen's ReduceOps.cpp and Loss.cpp.
+_STAGED = {
+    "logsumexp": (1, 5),
+    "binary_cross_entropy_with_logits": (2, 8),
+    "soft_margin_loss": (1, 8),
+    "allclose": (3, 8),
+    **dict.fromkeys(["dist", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"], (1, 2)),
+}
 _GATHERS = ("embedding", "index", "unsafe_index", "index_select", "gather", "take", "searchsorted", "isin")
 _TENSORS_A_LAUNCH = 48  # multi_tensor_apply takes 30 to 110, by the number of lists
 
@@ -77,6 +96,8 @@ def copy(op: Op, work: Work) -> None:
         work.access = replace(work.access, dims=min(len(output.shape), 3), run=max(source.shape[-1:] or (1,)))
     else:
         work.variant = "copy.shuffled"
+        if name.endswith("_copy"):  # It reads only the part that it copies.
+            work.read_bytes = min(work.read_bytes, work.written_bytes)
         work.access = replace(work.access, dims=max(len(output.shape), 2))
         if name == "roll":  # one pass for each dimension, on a contiguous copy
             work.launches = len(op.arg("shifts")) + (not is_contiguous(source))
@@ -90,7 +111,7 @@ def copy(op: Op, work: Work) -> None:
 
 def fill(op: Op, work: Work) -> None:
     work.read_bytes = 0
-    if base_name(op.name).startswith(("rand", "normal", "uniform", "bernoulli", "exponential")):
+    if base_name(op.name).startswith(_RANDOM):
         work.variant, work.lane_ops = "fill.random", 24.0 * work.elements
 
 
@@ -103,6 +124,12 @@ def reduction(op: Op, work: Work) -> None:
     work.variant = f"reduction.{'outer' if work.access.transposed else 'inner'}"
     if name.startswith(("cum", "logcum")):
         work.variant, work.block_elements = "reduction.scan", 4 * work.row_length  # a warp, or one thread
+        if work.rows == 1 and name in ("cumsum", "cumprod", "logcumsumexp"):  # CUB scans it with all blocks.
+            work.block_elements = 0
+        elif any(size > 1 for size in source.shape[max(reduced, default=0) + 1 :]):
+            work.serial_clocks = 32 * work.row_length  # One thread walks down each column.
+        work.temporary_bytes = source.numel * source.item_bytes * (not is_contiguous(source))
+    _count_temporaries(op, name, work)
     work.lane_ops = source.numel * (12.0 if name.startswith(("var", "std")) else 3.0) + 64.0 * work.rows
 
 
@@ -160,6 +187,7 @@ def pool(op: Op, work: Work) -> None:
         work.stride = max(op.arg("stride") or window)
     else:
         work.window, work.stride = shrink, round(math.sqrt(shrink))
+    work.serial_clocks = 4 * work.window * (not work.backward)  # One thread reads each window.
     work.variant = "pool.adaptive" if not window else "pool.max" if "max" in op.name else "pool.average"
     work.lane_ops = 40.0 * (source if work.backward else pooled).numel + 8.0 * pooled.numel * work.window
     _copy_unless(is_dense(source), source, work)
@@ -190,6 +218,7 @@ def index(op: Op, work: Work) -> None:
         work.elements = op.inputs[1].numel * table.shape[-1]
         work.variant = "index.gather"
         work.read_bytes = min(table.touched_bytes, work.elements * table.item_bytes) + others
+        work.serial_clocks = 32 * op.inputs[1].numel / output.shape[0]  # One thread sums each bag's column.
     elif name == "nll_loss_backward":  # it zeroes the gradient and never reads the scores
         work.read_bytes -= op.inputs[1].touched_bytes
     elif op.mutates:
@@ -211,6 +240,9 @@ def sort(op: Op, work: Work) -> None:
     _set_rows(work, source, {(op.arg("dim") or 0) % len(source.shape)} if source.shape else set())
     work.lane_ops = 16.0 * source.numel * math.log2(work.row_length + 1)
     work.extra_bytes, work.launches = 3 * work.moved_bytes, 4
+    if base_name(op.name) in ("kthvalue", "median", "nanmedian") and op.arg("dim") is not None:
+        # One block selects within each row, two bits at a pass. On the H100 fp32 takes six clocks an element.
+        work.serial_clocks = work.row_length * source.item_bytes
 
 
 def optimizer(op: Op, work: Work) -> None:
@@ -224,6 +256,38 @@ def optimizer(op: Op, work: Work) -> None:
         work.written_bytes -= sum(spec.touched_bytes for spec in op.inputs[work.parts : 2 * work.parts])
     elif base_name(op.name) == "foreach_zero":
         work.read_bytes = 0
+
+
+def wide_arithmetic(op: Op, work: Work) -> None:
+    """What double precision and complex numbers add to an op that streams."""
+    if work.kind not in ("pointwise", "reduction", "softmax", "norm", "convolution", "optimizer", "pool"):
+        return
+    name = base_name(op.name).removesuffix("_backward")
+    each = 1 if name == "pow" and op.arg("exponent") in (2, 3, 0.5, -0.5, -1, -2) else _FP64_OPS.get(name, 1)
+    parts = 1 if work.dtype == "float64" else 2 if name in ("add", "sub", "neg", "sum", "mean") else 4
+    if work.dtype != "complex64":
+        work.fp64_ops = work.lane_ops / 2 if work.kind == "convolution" else work.elements * each * parts
+    work.lane_ops *= parts
+
+
+def _count_temporaries(op: Op, name: str, work: Work) -> None:
+    """For the reductions that torch writes as several kernels, or that need their input cast first."""
+    source, result = op.inputs[0], op.outputs[0] if op.outputs else op.inputs[0]
+    widens_itself = source.item_bytes == 2 and result.dtype == "float32" and not name.startswith("cum")
+    if name in _CASTING and source.dtype != result.dtype and not (widens_itself or "complex" in source.dtype):
+        work.temporary_bytes = source.numel * result.item_bytes
+        work.hidden_bytes = 2 * work.temporary_bytes
+    elif name in ("count_nonzero", "equal"):  # A mask, which the first then sums as integers.
+        work.temporary_bytes = source.numel * (1 if name == "equal" else 9)
+        work.hidden_bytes = 2 * work.temporary_bytes
+    elif name in _STAGED:
+        held, passes = _STAGED[name]
+        size_bytes = source.numel * (source if name == "allclose" else result).item_bytes
+        work.temporary_bytes, work.hidden_bytes = (
+            (held - (op.arg("reduction") == 0)) * size_bytes,
+            passes * size_bytes,
+        )
+        work.hidden_bytes -= 2 * size_bytes * (op.arg("reduction") == 0)
 
 
 def _concatenate(op: Op, work: Work) -> None:

@@ -13,6 +13,8 @@ _BLOCK_CHANNELS = 16
 def scratch_bytes(op: Op, work: Work, device: DeviceSpec) -> int:
     name = base_name(op.name)
     match work.kind:
+        case "linalg" | "other":
+            return work.temporary_bytes
         case "convolution":
             return _convolution(op, work, device)
         case "norm" if name == "native_batch_norm_backward":

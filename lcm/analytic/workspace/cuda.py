@@ -55,4 +55,4 @@ def scratch_bytes(op: Op, work: Work, device: DeviceSpec, step: Step) -> int:
             return recurrent_bytes(op)
         case "norm" if op.name.startswith("aten.cudnn_batch_norm"):
             return batch_norm_bytes(op, work)
-    return temporary_bytes(op, device)
+    return work.temporary_bytes + temporary_bytes(op, device)

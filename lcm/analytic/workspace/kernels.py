@@ -3,6 +3,7 @@
 import math
 
 from lcm.analytic.allocator import round_up
+from lcm.analytic.work.access import is_contiguous
 from lcm.analytic.workspace.copies import packed_bytes
 from lcm.devices import DeviceSpec
 from lcm.graph import Op, TensorSpec
@@ -32,22 +33,16 @@ def temporary_bytes(op: Op, device: DeviceSpec) -> int:
         return 0
     name, first = base_name(op.name), op.inputs[0]
     match name:
-        case "sum" if "float" not in first.dtype and first.dtype != op.outputs[0].dtype:  # It is cast first.
-            return first.numel * op.outputs[0].item_bytes
         case _ if name in _PARTIAL_VALUES:
             dims = op.arg("dim")
             reduced = {
                 dim % max(len(first.shape), 1) for dim in ((dims,) if type(dims) is int else dims or ())
             }
             return reduction_bytes(first, reduced, device) * _PARTIAL_VALUES[name]
-        case "count_nonzero":  # A mask, which is then summed as integers.
-            return first.numel * (1 + _INDEX_BYTES)
-        case "softmax_backward_data" | "logsumexp" | "multinomial":  # One pointwise result comes first.
+        case "softmax_backward_data" | "multinomial":  # One pointwise result comes first.
             return packed_bytes(first)
         case "safe_softmax":  # A mask of the scores that are minus infinity.
             return first.numel
-        case "fft_c2r":  # cuFFT overwrites its input.
-            return packed_bytes(first)
         case "embedding_dense_backward":
             return _embedding_backward(op, device)
         case "embedding_bag_backward" | "embedding_bag_dense_backward":
@@ -63,6 +58,19 @@ def temporary_bytes(op: Op, device: DeviceSpec) -> int:
             return 1536 * (first.numel // length) * (length >= 400)
         case "sort":
             return _sort(first, _length(op))
+        case "median" | "nanmedian" if op.arg("dim") is None:  # It sorts them all.
+            return first.numel * (first.item_bytes + _INDEX_BYTES) + _sort(first, first.numel)
+        case "masked_scatter":  # A running count of the mask.
+            return _INDEX_BYTES * first.numel
+        case "scatter_reduce" | "index_reduce" if op.arg("reduce") == "mean":  # How many met at each place.
+            return packed_bytes(first) + packed_bytes(op.inputs[2])
+        case "isin" if op.inputs[-1].numel >= 10 * first.numel**0.145:  # Both are sorted together.
+            return (first.numel + op.inputs[-1].numel) * (3 * first.item_bytes + 3 * _INDEX_BYTES)
+        case "where":  # It casts both sides to the result's dtype.
+            result = op.outputs[0]
+            return sum(spec.numel * result.item_bytes for spec in op.inputs[1:] if spec.dtype != result.dtype)
+        case "im2col" | "col2im" if not is_contiguous(first):
+            return packed_bytes(first)
         case "unique2" | "unique_dim":
             return first.numel * (first.item_bytes + _INDEX_BYTES)
     return 0

@@ -16,7 +16,7 @@ from lcm.model.coverage import Coverage, widening
 from lcm.model.forecast import Caveat, Forecast
 from lcm.model.kernels import ABSENT
 from lcm.model.network import bounded
-from lcm.model.priors import SYNC_MS, formula_ms
+from lcm.model.priors import SYNC_MS
 from lcm.model.setting import Setting, device_key, known_as
 from lcm.model.structure import DISTANCES, Structure, structures_of
 from lcm.model.v1.encoding import EXPERTS, encode
@@ -36,7 +36,16 @@ _UNCALIBRATED = {
     "drift": 0.025,
 }
 _HOST_CAVEAT = "The host's time to issue the ops matters in this step, and the model has not timed your host."
-_COLUMNS = ("alone_ms", "host_ms", "workspace_bytes", "flops", "moved_bytes", "compute_bound", "launches")
+_COLUMNS = (
+    "alone_ms",
+    "host_ms",
+    "workspace_bytes",
+    "flops",
+    "moved_bytes",
+    "compute_bound",
+    "launches",
+    "floor_ms",
+)
 
 
 class BundleV1:
@@ -105,6 +114,7 @@ class BundleV1:
             workspace_spread=np.full(len(graph), spreads["workspace"]),
             step_spread=nodes["step"],
             unbacked=nodes["unbacked"] > 0,
+            floor_ms=nodes["floor_ms"],
             measured=np.zeros(len(graph), bool),
             syncs=graph.nodes.sync.nonzero()[0] if on_gpu else None,
             context_spread=spreads["context"],
@@ -133,6 +143,7 @@ class BundleV1:
         output = run(self._weights, ops, sites, setting.device.kind == "cpu", self._messages)
         rows, roofline_ms = np.arange(len(tokens)), ops["roofline_ms"]
         wider = widening(self._coverage(spreads), self._ids, tokens, rows, roofline_ms, setting)
+        wider = wider._replace(unbacked=wider.unbacked | (output.alone_ms < ops["hidden_floor_ms"]))
         tuned = np.array([self._calibration["tuned"].get(each.device, 0.0) for each in tokens])
 
         def line(name: str, risks: np.ndarray) -> np.ndarray:
@@ -149,7 +160,7 @@ class BundleV1:
         added = np.hypot(wider.op_spread if alone else wider.step_spread, tuned)[op]
 
         by_op = ops | output._asdict() | {"unbacked": wider.unbacked}
-        by_op["alone_ms"] = np.where(wider.unbacked, formula_ms(roofline_ms), output.alone_ms)
+        by_op["alone_ms"] = np.where(wider.unbacked, ops["formula_ms"], output.alone_ms)
         by_site = {name: by_op[name][op] for name in (*_COLUMNS, "unbacked")}
         by_site["device_ms"] = np.where(by_site["unbacked"], by_site["alone_ms"], output.site_ms)
         by_site |= {"op": np.hypot(np.maximum(own, part), added), "step": np.hypot(part, added)}

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal
 
 from lcm.cost import Estimate
+from lcm.cost.export import plain
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
@@ -108,7 +109,7 @@ class PlanCost:
 
     def to_dict(self) -> dict[str, Any]:
         """What `lcm plan --json` prints for it."""
-        document = asdict(self)
+        document = plain(self)
         for stage in document["stages"]:
             stage["devices"] = {"first": stage["devices"][0], "last": stage["devices"][-1]}
         memory = ("peak_memory_bytes", "reserved_memory_bytes", "headroom_bytes")

@@ -1,16 +1,31 @@
 """The composites that choose other ops on CUDA: norms, dropout and softmax."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lcm.graph import Op
+from lcm.graph.kinds import NATIVE_CONVOLUTION
+from lcm.graph.op import per_op
 from lcm.tracing import internals, layouts
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
+CONVOLUTIONS = ("convolution", "convolution_backward")
+
+
+def without_cudnn(op: Op) -> Op:
+    """torch picks a convolution's kernels inside the op, so its name has to say if cuDNN is turned off."""
+    return op if torch.backends.cudnn.enabled else _native(op)
+
+
+@per_op
+def _native(op: Op) -> Op:
+    return replace(op, name=op.name.replace("aten.convolution", NATIVE_CONVOLUTION))
 
 
 def _batch_norm(
