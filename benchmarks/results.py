@@ -38,6 +38,7 @@ BENCHMARKS = {
     "fallback": "fallback.py data/measurements/unseen-cpu",
     "fallback_known_cpu": "fallback.py",
     "finetuning": "finetuning.py build/bundle/studies/left-out-gpus",
+    "fit": "fit.py data/runs/h100.parquet --fms $LCM_PUBLIC_DATA/fms-acceleration",
     "measured_intervals": "measuring.py --intervals",
     "measuring": "measuring.py",
     "memory": "memory.py traces llama zoo --traces $LCM_PUBLIC_DATA/tracelens",

@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, BlockPool, segment_bytes
+from lcm.analytic.allocator import BLOCK_BYTES, MIB, SMALL_BYTES, BlockPool, ExpandablePool
 from lcm.analytic.workspace.cuda import cublas_workspaces
 from lcm.analytic.workspace.kernels import resident_threads
-from lcm.cost import MemoryProfile
+from lcm.cost import Estimate, MemoryProfile
 from lcm.devices import DeviceSpec
-from lcm.graph import Graph
+from lcm.graph import Graph, Op
+from lcm.graph.kinds import kind_of
 from lcm.graph.tables import PHASES, STORAGE_KINDS
 
 WORKSPACE = "workspace"
 KINDS = (*STORAGE_KINDS, WORKSPACE)
+_LIBRARY_KINDS = ("linalg", "fft", "rnn", "other")
+_ACTIVATION = STORAGE_KINDS["activation"]
 
 
 class _Allocations(NamedTuple):
@@ -54,14 +57,22 @@ class MemoryReplay:
         )
 
 
-def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> MemoryReplay:
+def replay(
+    graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None, expandable: bool = False
+) -> MemoryReplay:
     """Replay `graph` on `device`. `workspace_bytes` is what each op holds only while it runs.
 
     What a step leaves behind (its outputs and gradients) is dropped before the next one begins.
     """
     allocations, reserved = _allocations(graph, device, workspace_bytes), 0
     if device.kind == "cuda":
-        sizes, pools, first_step, next_step = _allocator_calls(graph, allocations)
+        calls = _allocator_calls(graph, allocations, expandable)
+        sizes, first_step, next_step, pools = (
+            calls.sizes,
+            calls.first_step,
+            calls.next_step,
+            calls.new_pools(),
+        )
         starts, granted = sizes.copy(), sizes.copy()
         # A small block is always cut to size, so only the large ones depend on what the first step cached.
         large = allocations.size_bytes[np.maximum(next_step, ~next_step)] > SMALL_BYTES
@@ -76,16 +87,19 @@ def replay(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None 
     return MemoryReplay(peak, reserved or peak, len(graph), allocations)
 
 
-def least_bytes(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None) -> int:
+def least_bytes(
+    graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray | None = None, expandable: bool = False
+) -> int:
     """The smallest cap on the allocator under which the step runs, to half a percent.
 
     It lies between the two peaks, because an allocator that is short gives idle segments back and retries.
     """
-    roomy, allocations = replay(graph, device, workspace_bytes), _allocations(graph, device, workspace_bytes)
+    roomy = replay(graph, device, workspace_bytes, expandable)
+    calls = _allocator_calls(graph, _allocations(graph, device, workspace_bytes), expandable)
     failing, working = roomy.peak_bytes, roomy.reserved_bytes
     while working - failing > max(working // 200, BLOCK_BYTES):
         cap = (failing + working) // 2
-        if _runs_within(_allocator_calls(graph, allocations), cap):
+        if _runs_within(calls, cap):
             working = cap
         else:
             failing = cap
@@ -101,10 +115,30 @@ def context_bytes(device: DeviceSpec) -> int:
     return resident_threads(device) * 2048 + 232 * MIB
 
 
-def live_bytes(graph: Graph) -> np.ndarray:
+def context(device: DeviceSpec, graph: Graph) -> Estimate:
+    """The same for one step, with its range. On an H100 it took 610 to 790 MiB."""
+    if not (most := context_bytes(device)):
+        return Estimate.exact(0, "analytic")
+    # Each thread that multiplies matrices has a handle. Other libraries, such as cuSOLVER, may make them too.
+    users = [node for node, _ in cublas_workspaces(graph, device)]
+    handles = len(set((graph.nodes.phase[users] == PHASES["backward"]).tolist()))
+    if handles < 2 and any(map(_may_load_a_library, graph.nodes.ops)):
+        handles = 2
+    usual = most - (2 - handles) * 64 * MIB
+    return Estimate(usual, most - 150 * MIB, usual + 30 * MIB, "analytic")
+
+
+def live_bytes(graph: Graph, activations_only: bool = False) -> np.ndarray:
     """What the graph's tensors hold on the device while each op runs, by their lifetimes alone."""
     storages = graph.storages
-    return _held(len(graph), storages.size_bytes * ~storages.host, *_lifetimes(graph))[1:-1]
+    counted = ~storages.host
+    if activations_only:
+        counted &= (storages.kind == _ACTIVATION) & (storages.allocated_at >= 0)
+    return _held(len(graph), storages.size_bytes * counted, *_lifetimes(graph))[1:-1]
+
+
+def _may_load_a_library(op: Op) -> bool:
+    return kind_of(op) in _LIBRARY_KINDS or "grouped_mm" in op.name or not op.name.startswith("aten.")
 
 
 def _held(op_count: int, sizes: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -135,6 +169,11 @@ def _allocations(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray |
         parts.append(np.array([workspace_bytes[users], 0 * users + kind, *[users + 1] * 3], np.int64))
     if on_gpu and (kept := cublas_workspaces(graph, device)):
         parts.append(np.array([(size, kind, node + 1, 0, last) for node, size in kept]).T)
+    if on_gpu and graph.step.cuda_graphs:  # A CUDA graph reads its own copies of the inputs.
+        copied = sizes[storages.kind == STORAGE_KINDS["input"]]
+        parts.append(
+            np.array([copied, *np.outer([STORAGE_KINDS["input"], 1, 0, last], np.ones_like(copied))])
+        )
     return _Allocations(*np.concatenate(parts, 1))
 
 
@@ -143,44 +182,55 @@ class _AllocatorCalls(NamedTuple):
 
     sizes: list[int]
     """The rounded request of each allocation."""
-    pools: list[BlockPool]
+    pool_keys: list[int]
+    """For each allocation, four times its stream, plus 2 in a CUDA graph, plus 1 if it is small."""
     first_step: np.ndarray
     """With what is made once, before or during it, and kept for good."""
     next_step: np.ndarray
+    expandable: bool
+
+    def new_pools(self) -> list[BlockPool]:
+        """The pool of each allocation."""
+        make = ExpandablePool if self.expandable else BlockPool
+        pools = {key: make(small=key % 2 == 1) for key in set(self.pool_keys)}
+        return [pools[key] for key in self.pool_keys]
 
 
-def _allocator_calls(graph: Graph, allocations: _Allocations) -> _AllocatorCalls:
+def _allocator_calls(graph: Graph, allocations: _Allocations, expandable: bool) -> _AllocatorCalls:
     sizes, _, made_at, start, end = allocations
     sizes = (sizes + BLOCK_BYTES - 1) & -BLOCK_BYTES
-    # Each stream has a pool for large blocks and one for small ones.
-    keys = (2 * np.append(0, graph.nodes.stream)[start] + (sizes <= SMALL_BYTES)).tolist()
-    pools = {key: BlockPool(small=key % 2 == 1) for key in set(keys)}
+    # Each stream has a pool for large blocks and one for small ones, and CUDA graphs have their own.
+    queues = 2 * graph.nodes.stream
+    if graph.step.cuda_graphs:
+        queues += graph.nodes.phase != PHASES["optimizer"]
+    keys = (2 * np.append(0, queues)[start] + (sizes <= SMALL_BYTES)).tolist()
     is_kept = (start == 0) & (end > len(graph))
     made, freed = sizes.nonzero()[0], (sizes * ~is_kept).nonzero()[0]
     order = np.concatenate([2 * made_at[made], 2 * end[freed] + 1]).argsort(kind="stable")
     events = np.concatenate([made, ~freed])[order]
     recurring = events[~is_kept[np.maximum(events, ~events)]]
-    return _AllocatorCalls(sizes.tolist(), [pools[key] for key in keys], events, recurring)
+    return _AllocatorCalls(sizes.tolist(), keys, events, recurring, expandable)
 
 
-def _runs_within(schedule: _AllocatorCalls, cap_bytes: int) -> bool:
+def _runs_within(calls: _AllocatorCalls, cap_bytes: int) -> bool:
     """Whether the first step and the next find room."""
-    sizes, pools, first_step, next_step = schedule
-    every = set(pools)
+    sizes, pools = calls.sizes, calls.new_pools()
+    every = dict(zip(calls.pool_keys, pools, strict=True))
     blocks: dict[int, tuple[int, int]] = {}
 
-    def is_short(size: int) -> bool:
-        return sum(pool.reserved_bytes for pool in every) + segment_bytes(size) > cap_bytes
+    def is_short(pool: BlockPool, size: int) -> bool:
+        return sum(each.reserved_bytes for each in every.values()) + pool.growth_bytes(size) > cap_bytes
 
-    for event in (*first_step.tolist(), *next_step.tolist()):
+    for event in (*calls.first_step.tolist(), *calls.next_step.tolist()):
         if event < 0:
             pools[~event].release(*blocks[~event])
             continue
         pool, size = pools[event], sizes[event]
-        if not pool.has_room(size) and is_short(size):
-            for other in every:
-                other.empty_cache()
-            if is_short(size):
+        if not pool.has_room(size) and is_short(pool, size):
+            for key, other in every.items():
+                if not key & 2:  # A CUDA graph keeps its addresses.
+                    other.empty_cache()
+            if is_short(pool, size):
                 return False
         blocks[event] = pool.allocate(size)
     return True

@@ -88,6 +88,7 @@ def _price(text: str) -> tuple[str, float]:
 
 
 def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]) -> str:
+    from lcm.cost.summary import mode_text
     from lcm.text import notes, table
     from lcm.units import duration, size
 
@@ -95,10 +96,11 @@ def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]
         "device": [quote.device.short_name for quote in found],
         str(largest): [sizes.get(quote.device.name) for quote in found],
         "step": [quote.cost and duration(quote.cost.time_ms) for quote in found],
+        "runs": [quote.cost and mode_text(quote.cost.compile_mode) for quote in found],
         "samples/s": [quote.samples_per_s for quote in found],
         "tokens/s": [quote.tokens_per_s for quote in found],
         "peak memory": [quote.cost and size(float(quote.cost.peak_memory_bytes or 0)) for quote in found],
-        "fits": ["yes" if quote.cost and quote.cost.fits else "no" for quote in found],
+        "verdict": [quote.cost and quote.cost.fit_verdict for quote in found],
         "hours": [quote.hours for quote in found],
         "money": [quote.money for quote in found],
     }

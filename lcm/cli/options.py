@@ -82,6 +82,10 @@ class ProgramOptions:
     )
     autocast: Annotated[str | None, Option(help="Run under autocast: fp16 or bf16.")] = None
     compile: Annotated[bool, Option("--compile", help="Run under torch.compile.")] = False
+    compile_mode: Annotated[
+        str | None,
+        Option(metavar="MODE", help="Compile in this mode, such as reduce-overhead or max-autotune."),
+    ] = None
     tf32: Annotated[bool, Option("--tf32", help="Allow TF32 in fp32 matmuls.")] = False
     cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN try its kernels.")] = False
 
@@ -95,6 +99,8 @@ class ProgramOptions:
             raise LcmError("--optimizer is part of a training step. Add --train, or leave it out.")
         build = dataclasses.asdict(self)
         step = {name: build.pop(name) for name in ("optimizer", "autocast", "compile")}
+        if (mode := build.pop("compile_mode")) is not None:
+            step["compile"] = mode
         settings = Step(matmul_tf32=build.pop("tf32"), cudnn_benchmark=build.pop("cudnn_benchmark"))
         # What the user's code prints must stay out of the answer.
         with redirect_stdout(sys.stderr), torch_settings(settings):
@@ -137,6 +143,13 @@ class PredictorOptions:
         str | None,
         Option("--host", metavar="HOST", help="What issues the ops: server, local or `lcm doctor`'s JSON."),
     ] = None
+    expandable_segments: Annotated[
+        bool | None,
+        Option(
+            "--expandable-segments/--no-expandable-segments",
+            help="That setting of torch's allocator. Default: as in PYTORCH_ALLOC_CONF.",
+        ),
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """The options as keyword arguments of `lcm.Predictor`."""
@@ -148,6 +161,7 @@ class PredictorOptions:
             "memory_limit_bytes": None if limit_gib is None else limit_gib * 2**30,
             "bundle": self.bundle,
             "host": self.host,
+            "expandable_segments": self.expandable_segments,
             "allow_ops": self.allow_ops or (),
             **({} if self.store is None else {"store": store_path(self.store)}),
         }

@@ -109,11 +109,12 @@ def _bucket_mib(text: str | None) -> float | Literal["auto"] | None:
 
 
 def _text(name: str, costs: list["PlanCost"]) -> str:
+    from lcm.cost.summary import mode_text
     from lcm.text import notes, printable, table
     from lcm.units import duration, size
 
     first = costs[0]
-    title = f"{name} on {first.plan.devices:,} x {first.device}"
+    title = f"{name} on {first.plan.devices:,} x {first.device}, {mode_text(first.compile_mode)}"
     title += f", {first.batch_size:,} samples a step" if first.batch_size else ""
     rows = [("plan", "step", "exposed communication", "peak memory")]
     rows += [

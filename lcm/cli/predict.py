@@ -49,7 +49,9 @@ def _failed_checks(cost: "Cost", require_fit: bool, max_time_ms: float | None) -
 
     failures = {}
     if require_fit and not cost.fits:
-        failures[DOES_NOT_FIT] = f"It fails --require-fit: its headroom is {size(cost.headroom_bytes)}."
+        failures[DOES_NOT_FIT] = (
+            f"It fails --require-fit ({cost.fit_verdict}): its headroom is {size(cost.headroom_bytes)}."
+        )
     if max_time_ms is not None and cost.time_ms and cost.time_ms > max_time_ms:
         failures[TOO_SLOW] = f"It fails --max-time-ms {max_time_ms:g}: it takes {duration(cost.time_ms)}."
     return failures

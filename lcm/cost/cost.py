@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lcm.cost import export
 from lcm.cost.estimate import Estimate
+from lcm.cost.fit import FitVerdict, verdict_of
 from lcm.cost.ops import GroupCost, Key, OpCost, group_by
 from lcm.cost.summary import summarise
 from lcm.cost.trace import TraceSummary
@@ -41,11 +42,17 @@ def describe_node(node: Node) -> dict[str, Any]:
     }
 
 
-def headroom(capacity_bytes: float, context_bytes: float, reserved_bytes: Estimate) -> Estimate:
-    """What is left of a device's memory beside the runtime's context and the reserved peak."""
-    free = capacity_bytes - context_bytes
-    reserved = reserved_bytes
-    return Estimate(free - reserved.value, free - reserved.high, free - reserved.low, reserved.source)
+def headroom(capacity_bytes: float, context_bytes: Estimate | float, needed_bytes: Estimate) -> Estimate:
+    """What is left of a device's memory beside the runtime's context and what the allocator needs."""
+    context = (
+        context_bytes if isinstance(context_bytes, Estimate) else Estimate.exact(context_bytes, "analytic")
+    )
+    return Estimate(
+        capacity_bytes - context.value - needed_bytes.value,
+        capacity_bytes - context.high - needed_bytes.high,
+        capacity_bytes - context.low - needed_bytes.low,
+        needed_bytes.source,
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Cost:
     peak_memory_bytes: Deferred[Estimate | None] = Deferred()
     reserved_memory_bytes: Deferred[Estimate | None] = Deferred()
     headroom_bytes: Deferred[Estimate | None] = Deferred()
-    """The memory left beside the reserved peak and the CUDA context. Below 0, it is what is missing."""
+    """The memory left beside the allocator's and the CUDA context's. Below 0, it is what is missing."""
     device_time_ms: Deferred[Estimate | None] = Deferred()
     host_time_ms: Deferred[Estimate | None] = Deferred()
     uncertain: bool = False
@@ -86,11 +93,23 @@ class Cost:
     """What the user gave in place of the device's memory."""
     _ops: Callable[[], Sequence[OpCost]] = field(default=tuple, repr=False)
     _memory: Callable[[], MemoryProfile] | None = field(default=None, repr=False)
+    least_memory_bytes: Deferred[Estimate | None] = Deferred()
+    """What the allocator needs once it gives its cache back. It leaves out the CUDA context."""
+    expandable_segments: bool | None = None
+    """The allocator's setting that the memory was predicted for."""
+    compiled: bool | None = None
+    compile_mode: str | None = None
+    """torch.compile's mode, such as "default"."""
 
     @property
     def fits(self) -> bool | None:
         """True only if the upper bound of its memory fits, context included."""
         return None if self.headroom_bytes is None else bool(self.headroom_bytes.low >= 0)
+
+    @property
+    def fit_verdict(self) -> FitVerdict | None:
+        """One of "fits", "does not fit" and "too close to call"."""
+        return None if self.headroom_bytes is None else verdict_of(self.headroom_bytes)
 
     @property
     def capacity_bytes(self) -> int | None:

@@ -20,6 +20,7 @@ _TOTALS = (
     *("name", "batch_size", "bundle_hash", "device", "time_ms", "device_time_ms", "host_time_ms", "bound"),
     *("peak_memory_bytes", "reserved_memory_bytes", "capacity_bytes", "headroom_bytes", "fits"),
     *("uncertain", "reasons", "trace"),
+    *("fit_verdict", "expandable_segments", "compiled", "compile_mode"),
 )
 _OP_FIELDS = tuple(field.name for field in fields(OpCost))
 _ESTIMATES = ("time_ms", "host_time_ms", "output_bytes", "workspace_bytes")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lcm.cost.fit import fit_text
 from lcm.cost.ops import GroupCost, main_modules
 from lcm.text import notes, printable, table
 from lcm.units import duration, percent, significant, size
@@ -55,7 +56,7 @@ def summarise(cost: "Cost") -> Summary:
         del tables[-2]
     return Summary(
         title=f"{cost.name or 'The step'} on {cost.device or 'an unknown device'}",
-        facts=[*_time_facts(cost), *_memory_facts(cost)],
+        facts=[*_time_facts(cost), *_mode_facts(cost), *_memory_facts(cost)],
         tables=[rows for rows in tables if len(rows) > 1],
         reasons_title="Uncertain" if cost.uncertain else "Notes",
         reasons=cost.reasons,
@@ -74,6 +75,16 @@ def _time_facts(cost: "Cost") -> list[tuple[str, str]]:
     return facts
 
 
+def mode_text(compile_mode: str | None) -> str:
+    if compile_mode is None:
+        return "eager"
+    return "compiled" if compile_mode == "default" else f"compiled ({compile_mode})"
+
+
+def _mode_facts(cost: "Cost") -> list[tuple[str, str]]:
+    return [] if cost.compiled is None else [("runs", mode_text(cost.compile_mode))]
+
+
 def _memory_facts(cost: "Cost") -> list[tuple[str, str]]:
     peak = size(cost.peak_memory_bytes)
     if cost.peak_memory_bytes and (capacity := cost.capacity_bytes):
@@ -87,13 +98,7 @@ def _memory_facts(cost: "Cost") -> list[tuple[str, str]]:
     if cost.reserved_memory_bytes:
         facts.append(("reserved", size(cost.reserved_memory_bytes)))
     if headroom := cost.headroom_bytes:
-        if cost.fits:
-            verdict = f"yes, with {size(headroom.value)} to spare"
-        elif headroom.high < 0:
-            verdict = f"no, {size(-headroom.value)} short"
-        else:
-            verdict = "no, it is too close to call"
-        facts.append(("fits", verdict))
+        facts.append(("fits", fit_text(headroom)))
     return facts
 
 

@@ -183,7 +183,7 @@ def features_of(c: Columns, expected_ms: np.ndarray, setting: Setting) -> np.nda
         *(c.n == c.in_channels, c.m == 1, c.odd_groups),
         *(c.image_dims == 1, c.image_dims == 3, c.is_dgrad, c.is_wgrad, c.batch > 1),
         c.is_convolution * step.cudnn_benchmark,
-        np.full_like(c.m, step.compile),
+        np.full_like(c.m, bool(step.compile)),
     ]
     return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, flags], dtype="f4").T.copy()
 

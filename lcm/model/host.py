@@ -99,7 +99,7 @@ class HostWork:
             backward=nodes.phase == PHASES["backward"],
             recorded=(nodes.phase <= PHASES["loss"]) & (step.train and not step.compile),
             syncs=nodes.sync.nonzero()[0],
-            compiled=step.compile,
+            compiled=bool(step.compile),
         )
 
     def counts(self) -> np.ndarray:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lcm.cost import Cost
+from lcm.cost.fit import EXPANDABLE_HELPS, fit_clause
 from lcm.errors import LcmError, first_line
 from lcm.planning.arguments import ProgramLike, check_count, graph_for, split_options
-from lcm.units import size as readable
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def largest_fit(
     best = cost_of(1)
     if not best.fits:
         raise LcmError(
-            f"Not even a size of {multiple_of} fits the {predictor.device}: {_shortage(best)}. "
+            f"Not even a size of {multiple_of} fits the {predictor.device}: {_shortage(best)} "
             "Use a smaller dtype, activation checkpointing or several devices."
         )
     # In steps of `multiple_of`: `fitting` fits, and `beyond` does not.
@@ -58,10 +58,11 @@ def largest_fit(
         if cost.fits:
             fitting, best = steps, cost
         else:
-            beyond, limit = steps, f"At {steps * multiple_of:,} {_shortage(cost)}."
+            beyond, limit = steps, f"At {steps * multiple_of:,} {_shortage(cost)}"
     return Fit(fitting * multiple_of, best, limit)
 
 
 def _shortage(cost: Cost) -> str:
     assert cost.headroom_bytes is not None
-    return f"it may lack {readable(-cost.headroom_bytes.low)} of memory"
+    advice = f" {EXPANDABLE_HELPS}" if EXPANDABLE_HELPS in cost.reasons else ""
+    return f"its memory {fit_clause(cost.headroom_bytes)}.{advice}"

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, overload
 
 from lcm.cost import Cost, Estimate
+from lcm.cost.fit import fit_clause
 from lcm.errors import LcmError, first_line
 from lcm.graph import Graph
 from lcm.planning.arguments import ProgramLike, graph_for, split_options
@@ -139,7 +140,7 @@ def _why_skipped(cost: Cost | Exception) -> str | None:
     if cost.time_ms is None:
         return "Its time is not known."
     if cost.headroom_bytes is not None and not cost.fits:
-        return f"It does not fit: it may lack {size(-cost.headroom_bytes.low)} of memory."
+        return f"Its memory {fit_clause(cost.headroom_bytes)}."
     return None
 
 

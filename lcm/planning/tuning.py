@@ -136,8 +136,11 @@ class _VariantTracer:
                 program = self._program(eager)
                 self._graphs[eager] = as_graph(*program, self._device, autocast=eager.autocast, **self._step)
         graph = self._graphs[eager]
+        compiled = (
+            variant.compile if isinstance(variant.compile, str) else graph.step.compile or variant.compile
+        )
         return replace(
-            graph, step=replace(graph.step, compile=variant.compile, cudnn_benchmark=variant.cudnn_benchmark)
+            graph, step=replace(graph.step, compile=compiled, cudnn_benchmark=variant.cudnn_benchmark)
         )
 
     def check(self, variant: Variant, checker: OutputChecker) -> None:

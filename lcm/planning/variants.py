@@ -15,6 +15,7 @@ from lcm.errors import LcmError, unknown
 from lcm.graph import Graph
 from lcm.graph.kinds import kind_of
 from lcm.planning.custom_kernel import spec_of
+from lcm.tracing.options import read_compile
 
 _ATTENTION = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -34,11 +35,12 @@ class Variant:
     channels_last: bool = False
     autocast: str | None = None
     cudnn_benchmark: bool = False
-    compile: bool = False
+    compile: bool | str = False
 
     def __post_init__(self) -> None:
         if self.attention is not None and self.attention not in _ATTENTION:
             raise unknown("attention kernel", str(self.attention), _ATTENTION)
+        object.__setattr__(self, "compile", read_compile(self.compile))
 
     def __str__(self) -> str:
         changed = {name: value for name, value in vars(self).items() if value}
@@ -50,7 +52,8 @@ class Variant:
         if self.channels_last and isinstance(module, torch.nn.Module):
             for weight in module.parameters():
                 weight.data = _channels_last(weight.data)
-        forward = torch.compile(module) if self.compile else module
+        mode = self.compile if isinstance(self.compile, str) else None
+        forward = torch.compile(module, mode=mode) if self.compile else module
 
         def run(*args: Any, **kwargs: Any) -> Any:
             tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]

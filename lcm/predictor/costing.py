@@ -5,18 +5,20 @@ from functools import cache, partial
 
 import numpy as np
 
-from lcm.analytic.memory import context_bytes, replay
+from lcm.analytic.memory import context, replay
 from lcm.cost import Cost, Estimate, MemoryProfile, OpCost, Source
 from lcm.cost.cost import Bound, describe_node, headroom
 from lcm.devices import DeviceSpec
 from lcm.model.forecast import Forecast, spread_estimate
+from lcm.predictor.compile_modes import cuda_graph_reasons, unmodelled
 from lcm.predictor.evidence import Evidence
-from lcm.predictor.footprint import Footprint, fit_reasons, footprint
+from lcm.predictor.footprint import Footprint, Peaks, fit_reasons, footprint
 from lcm.predictor.policy import Policy
 from lcm.predictor.verdict import judge
 from lcm.profiling.measure import cost_of
 
 _NOT_MEASURED = Cost(None, None)
+_EXPANDABLE = "The memory is that with expandable_segments:True. No measurement checks lcm's model of it."
 
 
 def cost_from(
@@ -29,17 +31,48 @@ def cost_from(
     whole = cost_of(graph, case.whole) if case.whole and case.is_measured_whole else _NOT_MEASURED
     verdict = judge(case, whole.time_ms or forecast.time_ms(), policy.tolerance)
 
+    expandable = policy.expandable_segments and device.kind == "cuda"
+    gap = None if whole.time_ms else unmodelled(graph)
+
+    @cache
+    def peaks() -> Peaks:
+        """Replaying the allocator is much of an answer's time, so it waits until someone asks."""
+        return Peaks(forecast, device, expandable)
+
+    def measured() -> tuple[Estimate, Estimate] | None:
+        # A guessed graph's measurement is of the guess, so its memory keeps the forecast's wide interval.
+        peak, reserved = whole.peak_memory_bytes, whole.reserved_memory_bytes
+        return (peak, reserved) if peak and reserved and not graph.guessed else None
+
+    def least() -> Estimate:
+        if not (known := measured()):
+            return peaks().least()
+        peak, reserved = known
+        if device.kind != "cuda":
+            return reserved
+        # The replay's gaps go on the measured peak, and what was reserved is known to be enough.
+        replayed, shift = peaks().least(), peak.value - peaks().allocated.value
+        value, low, high = (
+            min(max(each + shift, peak.value), reserved.value)
+            for each in (replayed.value, replayed.low, replayed.high)
+        )
+        return Estimate(value, low, high, "mixed")
+
     @cache
     def memory() -> Footprint:
-        """Replaying the allocator is much of an answer's time, so it waits until someone asks."""
-        # A guessed graph's measurement is of the guess, so its memory keeps the forecast's wide interval.
-        if whole.peak_memory_bytes and whole.reserved_memory_bytes and not graph.guessed:
-            left = headroom(capacity_bytes, context_bytes(device), whole.reserved_memory_bytes)
-            return Footprint(whole.peak_memory_bytes, whole.reserved_memory_bytes, left)
-        return footprint(forecast, device, capacity_bytes)
+        if not (known := measured()):
+            return peaks().within(capacity_bytes)
+        (peak, reserved), outside = known, context(device, graph)
+        needed = reserved if reserved.high + outside.high <= capacity_bytes else least()
+        return Footprint(peak, reserved, needed, outside, headroom(capacity_bytes, outside, needed))
 
     def reasons() -> tuple[str, ...]:
-        found = [*verdict.reasons(), *fit_reasons(memory(), device, capacity_bytes), *whole.reasons]
+        may_expand = device.kind == "cuda" and not expandable
+        expanded = partial(footprint, forecast, device, capacity_bytes, True) if may_expand else None
+        found = [*verdict.reasons(), *fit_reasons(memory(), capacity_bytes, expanded), *whole.reasons]
+        found += [gap] if gap else []
+        found += [] if whole.time_ms else cuda_graph_reasons(graph, device)
+        found += [_EXPANDABLE] if expandable and not measured() else []
         return tuple(dict.fromkeys([*found, *_measured_share(case), *graph.assumptions, *notes]))
 
     return Cost(
@@ -50,7 +83,7 @@ def cost_from(
         headroom_bytes=lambda: memory().headroom_bytes,
         device_time_ms=whole.device_time_ms or forecast.device_time_ms,
         host_time_ms=whole.host_time_ms or forecast.host_time_ms,
-        uncertain=verdict.uncertain,
+        uncertain=verdict.uncertain or bool(gap),
         reasons=reasons,
         bound=whole.bound or partial(_bound, forecast, host_matters=whole.device_time_ms is None),
         name=graph.name,
@@ -58,9 +91,13 @@ def cost_from(
         bundle_hash=bundle_hash,
         memory_limit_bytes=limit_bytes,
         _ops=(lambda: whole.ops) if whole.device_time_ms else partial(_op_costs, forecast),
-        _memory=(lambda: whole.memory or _profile(forecast, device))
+        _memory=(lambda: whole.memory or _profile(forecast, device, expandable))
         if whole.device_time_ms
-        else partial(_profile, forecast, device),
+        else partial(_profile, forecast, device, expandable),
+        least_memory_bytes=least,
+        expandable_segments=expandable,
+        compiled=bool(graph.step.compile),
+        compile_mode=graph.step.compile_mode,
     )
 
 
@@ -81,8 +118,8 @@ def _bound(forecast: Forecast, host_matters: bool) -> Bound | None:
     return "compute" if 2 * (forecast.device_ms @ forecast.compute_bound) > device_ms else "memory"
 
 
-def _profile(forecast: Forecast, device: DeviceSpec) -> MemoryProfile:
-    return replay(forecast.graph, device, forecast.workspace_bytes).profile()
+def _profile(forecast: Forecast, device: DeviceSpec, expandable: bool) -> MemoryProfile:
+    return replay(forecast.graph, device, forecast.workspace_bytes, expandable).profile()
 
 
 def _op_costs(forecast: Forecast) -> list[OpCost]:

@@ -163,8 +163,8 @@ class _Measuring:
         if self.case.host and not self.case.host.resembles(local_host().python_ns):
             return "the host that was asked for is unlike this machine"
         capacity_bytes = min(self.policy.memory_limit_bytes or math.inf, self.device.memory_bytes)
-        fits = footprint(self.case.forecast, self.device, capacity_bytes).headroom_bytes.low >= 0
-        return None if fits else "it does not fit whole"
+        memory = footprint(self.case.forecast, self.device, capacity_bytes, self.policy.expandable_segments)
+        return None if memory.headroom_bytes.low >= 0 else "it does not fit whole"
 
     def remember_deadline(self) -> None:
         failure = Failure("deadline", f"A budget of {self.allowance_s:.3g} s did not reach the tolerance.")

@@ -16,6 +16,7 @@ class Policy:
     tolerance: float
     budget_s: float
     memory_limit_bytes: float | None
+    expandable_segments: bool = False
 
     def __post_init__(self) -> None:
         if self.fallback not in get_args(Fallback):
@@ -26,6 +27,10 @@ class Policy:
         limit = self.memory_limit_bytes
         if limit is not None and not (_is_number(limit) and 1 <= limit < math.inf):
             raise LcmError(f"The memory limit must be a number of bytes above 0, not {limit!r}.")
+        if not isinstance(self.expandable_segments, bool):
+            raise LcmError(
+                f"expandable_segments must be True, False or None, not {self.expandable_segments!r}."
+            )
 
     @property
     def aim(self) -> float:

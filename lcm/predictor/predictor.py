@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 from lcm import defaults
+from lcm.analytic.allocator import expands_here
 from lcm.cost import Cost
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.devices.hosts import Host, HostLike, resolve_host
@@ -17,6 +18,7 @@ from lcm.graph import Graph
 from lcm.model.bundle import Bundle, load_bundle
 from lcm.model.forecaster import Forecaster
 from lcm.model.v1 import BundleV1
+from lcm.predictor.compile_modes import with_cuda_graphs
 from lcm.predictor.costing import cost_from
 from lcm.predictor.evidence import Evidence
 from lcm.predictor.fallback import Budget, narrow, prohibition
@@ -48,6 +50,8 @@ class Predictor:
     `allow_ops` names the custom ops, or their namespaces, that may be run for a graph from a file.
     `host` is the machine that issues a GPU's ops: "server", "local", or a file that `lcm doctor --json`
     wrote. By default it is this machine for a local GPU, and a typical rented server for any other.
+    `expandable_segments` is that setting of torch's allocator. By default it follows PYTORCH_CUDA_ALLOC_CONF
+    or PYTORCH_ALLOC_CONF in this process.
     """
 
     def __init__(
@@ -62,8 +66,11 @@ class Predictor:
         memory_limit_bytes: float | None = None,
         allow_ops: Collection[str] = (),
         host: HostLike | None = None,
+        expandable_segments: bool | None = None,
     ) -> None:
-        self._policy = Policy(fallback, tolerance, budget_s, memory_limit_bytes)
+        self._policy = Policy(
+            fallback, tolerance, budget_s, memory_limit_bytes, _expands(expandable_segments)
+        )
         spec = resolve_device(device)
         self._measurer_for = partial(
             Measurer, store=open_store(store), allow_ops=allow_ops, require_store=False
@@ -98,6 +105,10 @@ class Predictor:
         return self._policy.memory_limit_bytes
 
     @property
+    def expandable_segments(self) -> bool:
+        return self._policy.expandable_segments
+
+    @property
     def store_path(self) -> Path | None:
         store = self._records.measurer.store
         return None if store is None else store.path
@@ -108,7 +119,7 @@ class Predictor:
 
     def with_options(self, **changes: Any) -> "Predictor":
         """A predictor with the same bundle and store, and another `device`, `host`, `fallback`,
-        `tolerance`, `budget_s` or `memory_limit_bytes`."""
+        `tolerance`, `budget_s`, `memory_limit_bytes` or `expandable_segments`."""
         sibling = copy.copy(self)
         moved = changes.keys() & {"device", "host"}
         if "device" in changes:
@@ -116,6 +127,8 @@ class Predictor:
         host = changes.pop("host", self._asked_host)
         for name in changes.keys() - vars(self._policy).keys():
             raise unknown("option", name, ["device", "host", *vars(self._policy)])
+        if "expandable_segments" in changes:
+            changes["expandable_segments"] = _expands(changes["expandable_segments"])
         sibling._policy = replace(self._policy, **changes)
         if moved:
             sibling._set_host(host)
@@ -132,7 +145,7 @@ class Predictor:
         loss: Callable[[Any], Any] | None = None,
         optimizer: Any = None,
         autocast: Any = None,
-        compile: bool = False,
+        compile: bool | str = False,
     ) -> Cost:
         """The cost of one step of a module, a function over tensors or a `Graph`. See `lcm.capture`."""
         step = {
@@ -224,7 +237,9 @@ class Predictor:
     def _answer(self, questions: list[_Question], budget: Budget) -> Iterator[Cost]:
         device, policy, records = self.device, self._policy, self._records
         graphs = [question.graph for question in questions]
-        forecasts = self._forecaster.forecast(graphs, device, self._host)
+        forecasts = [
+            with_cuda_graphs(each, device) for each in self._forecaster.forecast(graphs, device, self._host)
+        ]
         forbidden = prohibition(device, policy)
         named = None if self._asked_host is None or device.kind == "cpu" else self._host
         cases = records.recall(
@@ -236,6 +251,10 @@ class Predictor:
             unkept = records.measurer.store_error if case.records else None
             notes = [f"The measurements were not kept. {unkept}"] if unkept else []
             yield cost_from(case, device, policy, self._forecaster.bundle.hash, notes)
+
+
+def _expands(asked: bool | None) -> bool:
+    return expands_here() if asked is None else asked
 
 
 def _call_of(item: Any) -> tuple[Any, ...]:
@@ -259,7 +278,7 @@ def predict(
     loss: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     autocast: Any = None,
-    compile: bool = False,
+    compile: bool | str = False,
     fallback: Fallback = "auto",
     tolerance: float = defaults.TOLERANCE,
     budget_s: float = defaults.BUDGET_S,
@@ -268,6 +287,7 @@ def predict(
     memory_limit_bytes: float | None = None,
     allow_ops: Collection[str] = (),
     host: HostLike | None = None,
+    expandable_segments: bool | None = None,
 ) -> Cost:
     """The time and memory of one step of `program` on `device`, which this machine need not have.
 
@@ -284,6 +304,7 @@ def predict(
         memory_limit_bytes=memory_limit_bytes,
         allow_ops=allow_ops,
         host=host,
+        expandable_segments=expandable_segments,
     )
     return predictor.predict(
         program, args, kwargs, train=train, loss=loss, optimizer=optimizer, autocast=autocast, compile=compile

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lcm.errors import LcmError
 from lcm.graph import Graph, Storage, StorageKind
+from lcm.graph.step import COMPILE_MODES
 from lcm.profiling.executor.binding import view
 from lcm.profiling.executor.interpreter import Watch
 from lcm.profiling.executor.synthetic import SyntheticData
@@ -61,12 +63,18 @@ class UserProgram:
         return UserStep(self, graph, device, private)
 
 
+def _compiled(program: Any, mode: str | None) -> Any:
+    inductor = import_module("torch._inductor")
+    options = inductor.list_mode_options(mode) if mode in COMPILE_MODES else {}
+    return torch.compile(program, options={**options, "compile_threads": 1})
+
+
 class UserStep:
     """A copy of the program on a device. It shares the user's tensors where nothing can harm them."""
 
     def __init__(self, user: UserProgram, graph: Graph, device: torch.device, private: bool) -> None:
         step = graph.step
-        options = read_options(step.train, user.loss, user.optimizer, step.autocast, step.compile)
+        options = read_options(step.train, user.loss, user.optimizer, step.autocast, bool(step.compile))
         present = {number: item for number, item in enumerate(graph.storages) if item.allocated_at is None}
         written = [present[number] for node in graph.nodes for number in node.written if number in present]
         synthetic = SyntheticData(graph, device)
@@ -96,7 +104,7 @@ class UserStep:
         self._trained = copier.trained
         if self._optimizer is not None and is_factory(self._optimizer):
             self._optimizer = self._optimizer(self._trained)
-        self._program = torch.compile(program, options={"compile_threads": 1}) if step.compile else program
+        self._program = _compiled(program, step.compile_mode) if step.compile else program
         self._autocast = torch.autocast(device.type, options.autocast) if options.autocast else nullcontext()
         self._needs_backward = None if step.train else False
         """None until the first run shows whether the program calls backward itself."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lcm import defaults
-from lcm.analytic.memory import context_bytes, replay
+from lcm.analytic.memory import context, replay
 from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.cost import describe_node, headroom
@@ -16,6 +16,7 @@ from lcm.errors import LcmError
 from lcm.files import PathLike
 from lcm.graph import Graph, kinds
 from lcm.graph.graph import graph_of
+from lcm.graph.step import OTHER_BACKEND
 from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import Measurer
 from lcm.profiling.sampling import Sampling
@@ -45,7 +46,7 @@ def measure(
     loss: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     autocast: Any = None,
-    compile: bool = False,
+    compile: bool | str = False,
     op_id: int | None = None,
     warmup: int | None = None,
     repeats: int | None = None,
@@ -108,6 +109,9 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
     device, whole = record.device, measured.time_ms
     reserved = _bytes(measured.reserved_memory_bytes)
     capacity_bytes = memory_limit_bytes or device.memory_bytes
+    needed, outside = reserved, context(device, graph)
+    if reserved and reserved.high + outside.high > capacity_bytes:  # The cache might give way.
+        needed = replace(reserved, low=min(measured.peak_memory_bytes or reserved.low, reserved.low))
 
     def time(value_ms: float | None) -> Estimate | None:
         return None if value_ms is None else measured.estimate(value_ms)
@@ -140,7 +144,7 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
         time_ms=whole,
         peak_memory_bytes=_bytes(measured.peak_memory_bytes),
         reserved_memory_bytes=reserved,
-        headroom_bytes=reserved and headroom(capacity_bytes, context_bytes(device), reserved),
+        headroom_bytes=needed and headroom(capacity_bytes, outside, needed),
         device_time_ms=time(device_ms),
         host_time_ms=time(measured.host_time_ms),
         uncertain=wide or (graph.guessed and not measured.live),
@@ -151,6 +155,8 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
         memory_limit_bytes=memory_limit_bytes,
         _ops=ops,
         _memory=None if graph.step.compile else lambda: replay(graph, device, workspaces).profile(),
+        compiled=bool(graph.step.compile),
+        compile_mode=graph.step.compile_mode,
     )
 
 
@@ -190,6 +196,8 @@ def _reasons(graph: Graph, record: Record, measured: Measurement) -> list[str]:
     flags = [_FLAG_REASONS.get(flag, flag) for flag in measured.flags if flag != NOISY or count >= 3]
     if count < 3:
         reasons.append("So few runs say nothing of their spread, so the interval is a guess.")
+    if graph.step.compile == OTHER_BACKEND or (isinstance(graph.step.compile, str) and not measured.live):
+        reasons.append(f"It was measured in Inductor's default mode, and not with {graph.step.compile}.")
     if graph.step.compile and record.kind == "graph":
         reasons.append("The step was compiled, so its ops have no times of their own.")
         if measured.kernels and measured.replayed_ops:

@@ -21,6 +21,7 @@ from torch import nn
 
 from lcm.errors import LcmError
 from lcm.graph import StorageKind
+from lcm.tracing.options import compiled_as
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, type, torch.dtype, torch.device, torch.Size})
 _SHARED = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.utils.data.Dataset)
@@ -54,7 +55,7 @@ class Copier:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.batch_size: int | None = None
         """The leading dimension of the first input that has one."""
-        self.found_compiled = False
+        self.found_compiled: bool | str = False
 
     def copy(self, value: Any, name: str = "", kind: StorageKind = "buffer") -> Any:
         outer, self._kind = self._kind, kind
@@ -86,7 +87,7 @@ class Copier:
                 return value
             return kind(*items) if hasattr(value, "_fields") else kind(items)
         if kind is types.FunctionType:
-            return self._function(value)
+            return self._function(value, name)
         if kind is types.MethodType:
             return types.MethodType(value.__func__, self._copy(value.__self__, name))
         if kind is partial:
@@ -124,7 +125,7 @@ class Copier:
             self._note(f"{type(module).__name__} was traced as one device's work, without its communication.")
             return self._remember(module, self._unwrapped(module, module.module, path))
         if "_orig_mod" in module._modules and type(module).__name__ == "OptimizedModule":
-            self.found_compiled |= not self._module_depth
+            self._notice_compiled(module, whole=not self._module_depth)
             return self._remember(module, self._copy(module._modules["_orig_mod"], path))
         if isinstance(module, torch.jit.ScriptModule):
             self.paths[id(module)] = path
@@ -138,7 +139,8 @@ class Copier:
             self.paths[id(twin)] = path
         state, prefix = twin.__dict__, f"{path}." if path else ""
         state.update(module.__dict__)
-        self.found_compiled |= state.pop("_compiled_call_impl", None) is not None and not self._module_depth
+        if call := state.pop("_compiled_call_impl", None):
+            self._notice_compiled(call, whole=not self._module_depth)
         outer = self._kind, self._depth, self._prefix
         self._kind, self._depth, self._prefix = "buffer", 0, prefix
         self._module_depth += 1
@@ -162,6 +164,13 @@ class Copier:
         if state.get("use_nested_tensor") and isinstance(module, nn.TransformerEncoder):
             state["use_nested_tensor"] = False
         return twin
+
+    def _notice_compiled(self, wrapper: Any, whole: bool) -> None:
+        mode = compiled_as(wrapper)
+        if mode and not whole:
+            self._note("Parts of the model are compiled on their own. They were costed like the rest of it.")
+        elif mode and not isinstance(self.found_compiled, str):
+            self.found_compiled = mode
 
     def _unwrapped(self, wrapper: nn.Module, inner: nn.Module, path: str) -> nn.Module:
         twin = self._copy(inner, path)
@@ -244,9 +253,9 @@ class Copier:
             return self._remember(value, value)
         return twin
 
-    def _function(self, function: types.FunctionType) -> Any:
+    def _function(self, function: types.FunctionType, path: str) -> Any:
         if eager := getattr(function, "_torchdynamo_orig_callable", None):
-            self.found_compiled |= not self._module_depth and not hasattr(function, "_torchdynamo_disable")
+            self._notice_compiled(function, whole=not self._module_depth or path == "forward")
             return self._copy(eager, "")
         self._remember(function, function)
         code = function.__code__

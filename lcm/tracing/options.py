@@ -10,6 +10,7 @@ import torch
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
 from lcm.graph import Step, Target
+from lcm.graph.step import COMPILE_MODES, OTHER_BACKEND
 from lcm.tracing.layouts import DTYPE_NAMES
 
 DTYPE_ALIASES = {
@@ -35,16 +36,42 @@ class Options:
     optimizer: Any
     """None, an optimizer, or a function from parameters to one."""
     autocast: torch.dtype | None
-    compile: bool
+    compile: bool | str
 
 
-def read_options(train: bool, loss: Any, optimizer: Any, autocast: Any, compile: bool) -> Options:
+def read_options(train: bool, loss: Any, optimizer: Any, autocast: Any, compile: bool | str) -> Options:
     for name, value in {"loss": loss, "optimizer": optimizer}.items():
         if value is not None and not train:
             raise LcmError(f"{name}= is part of a training step. Pass train=True too, or leave it out.")
     if loss is not None and not callable(loss):
         raise LcmError(f"loss must be a function from the model's output to a scalar, not {loss!r:.60}.")
-    return Options(bool(train), loss, _optimizer(optimizer), _autocast_dtype(autocast), bool(compile))
+    return Options(bool(train), loss, _optimizer(optimizer), _autocast_dtype(autocast), read_compile(compile))
+
+
+def read_compile(compile: Any) -> bool | str:
+    """As `Step.compile` holds it."""
+    if isinstance(compile, str):
+        if compile not in COMPILE_MODES:
+            raise unknown("compile mode", compile, COMPILE_MODES)
+        return compile == "default" or compile
+    if compile not in (None, False, True):
+        raise LcmError(
+            f'compile must be True, False or a mode such as "reduce-overhead", not {compile!r:.60}.'
+        )
+    return bool(compile)
+
+
+def compiled_as(wrapper: Any) -> bool | str:
+    """The same for what torch.compile returned. What torch.compiler.disable returned is not compiled."""
+    if not hasattr(wrapper, "get_compiler_config") or hasattr(wrapper, "_torchdynamo_disable"):
+        return False
+    if (config := wrapper.get_compiler_config()) is None:
+        return OTHER_BACKEND
+    if config.get("fallback_by_default"):
+        return "lite"
+    if config.get("max_autotune"):
+        return "max-autotune" if config.get("triton.cudagraphs") else "max-autotune-no-cudagraphs"
+    return "reduce-overhead" if config.get("triton.cudagraphs") else True
 
 
 def read_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -82,7 +109,7 @@ def target_of(device: DeviceSpec) -> Target:
     return Target(device.kind, device.compute_capability, torch.__version__.partition("+")[0], device.name)
 
 
-def step_of(train: bool, optimizer: str | None, autocast: torch.dtype | None, compile: bool) -> Step:
+def step_of(train: bool, optimizer: str | None, autocast: torch.dtype | None, compile: bool | str) -> Step:
     # The older `allow_tf32` flags raise once a program has used these, but setting them sets these too.
     backends: Any = torch.backends
     return Step(

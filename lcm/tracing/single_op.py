@@ -24,7 +24,7 @@ def capture_op(
     loss: Any = None,
     optimizer: Any = None,
     autocast: Any = None,
-    compile: bool = False,
+    compile: bool | str = False,
 ) -> Graph:
     """See `Graph.from_op`. A composite such as "aten.linear" becomes the ops that it calls."""
     func = _find(op) if isinstance(op, str) else op

@@ -91,7 +91,11 @@ class Stepper:
             for tensor in (*self._copier.trained, *strays, *self._args, *self._kwargs.values()):
                 if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
                     tensor.grad = None
-        compiled = options.compile or self._copier.found_compiled
+        compiled = (
+            options.compile
+            if isinstance(options.compile, str)
+            else self._copier.found_compiled or options.compile
+        )
         return replace(graph, step=step_of(trains, optimizer, options.autocast, compiled))
 
     def _loss_of(self, output: Any) -> torch.Tensor:

@@ -45,7 +45,7 @@ def capture(
     loss: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     autocast: torch.dtype | str | None = None,
-    compile: bool = False,
+    compile: bool | str = False,
 ) -> Graph:
     """One step of `program` as the ops that `device` would run. Nothing is computed, and nothing is changed.
 
@@ -55,7 +55,8 @@ def capture(
     the step of `optimizer` (a name such as "adamw", an optimizer, or a function from parameters to one).
     `loss` maps the output to a scalar; by default it is the output's ``.loss``, or the output itself.
     A function that runs its own backward pass is traced as it is. `autocast` is a dtype. `compile` asks
-    for the cost under ``torch.compile``, without compiling.
+    for the cost under ``torch.compile``, without compiling: it is True, or a mode such as
+    "reduce-overhead".
     """
     spec = resolve_device(device)
     if isinstance(program, Graph):

@@ -71,7 +71,7 @@ def _label_weight(label: Label) -> float:
 
 def _graph_weights(labels: list[Label]) -> list[float]:
     kinds = [
-        (it.source, it.device.kind, it.alone, it.step.train, it.step.compile, era_of(it.torch_version))
+        (it.source, it.device.kind, it.alone, it.step.train, bool(it.step.compile), era_of(it.torch_version))
         for it in labels
     ]
     families = [(kind, label.family) for kind, label in zip(kinds, labels, strict=True)]

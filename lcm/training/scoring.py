@@ -115,7 +115,7 @@ def step_score(label: Label, forecast: Forecast) -> StepScore:
     times = times._replace(unbacked=bool(forecast.unbacked.any()))
     if label.is_sweep or not (measured := label.peak_memory_bytes):
         return times
-    peak, reserved, _ = footprint(forecast, label.device, math.inf)
+    peak, reserved, *_ = footprint(forecast, label.device, math.inf)
     return times._replace(
         peak_error=np.log(peak.value / measured),
         peak_covered=peak.low <= measured <= peak.high,

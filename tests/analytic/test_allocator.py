@@ -1,10 +1,11 @@
+import random
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lcm.analytic.allocator import MIB, BlockPool, round_up, segment_bytes
+from lcm.analytic.allocator import MIB, BlockPool, ExpandablePool, round_up, segment_bytes
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,28 @@ def test_it_agrees_with_a_plain_implementation(small, actions):
         spans = sorted(block for block, _ in live)
         assert all(start + size <= after for (start, size), (after, _) in pairwise(spans))
     assert pool.reserved_bytes == sum(size for blocks in plain.segments for size, _ in blocks)
+
+
+def test_an_expandable_segment_grows_by_pages_and_gives_idle_ones_back():
+    pool = ExpandablePool(small=False)
+    first, second = pool.allocate(50 * MIB), pool.allocate(15 * MIB)
+    assert (first, second, pool.reserved_bytes) == ((0, 50 * MIB), (50 * MIB, 15 * MIB), 80 * MIB)
+    pool.release(*first)
+    pool.empty_cache()
+    assert pool.reserved_bytes == 40 * MIB  # The page from 40 to 60 MiB is partly in use.
+    assert pool.growth_bytes(60 * MIB) == 60 * MIB  # Too long for the hole, it follows the second block.
+    assert (pool.allocate(45 * MIB), pool.reserved_bytes) == ((0, 45 * MIB), 80 * MIB)
+
+
+def test_an_expandable_pool_maps_just_the_pages_of_its_blocks():
+    pool, blocks, draw, page = ExpandablePool(small=False), [], random.Random(0), 20 * MIB
+    for turn in range(2000):
+        if blocks and draw.random() < 0.5:
+            pool.release(*blocks.pop(draw.randrange(len(blocks))))
+        else:
+            blocks.append(pool.allocate(draw.randrange(2, 90) * MIB))
+        if turn % 20 == 0:
+            pool.empty_cache()
+            used = {at for start, size in blocks for at in range(start // page, -(-(start + size) // page))}
+            assert pool.reserved_bytes == len(used) * page
+            assert all(start + size <= later for (start, size), (later, _) in pairwise(sorted(blocks)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lcm
-from lcm.analytic.memory import context_bytes
+from lcm.analytic.memory import context
 from lcm.predictor import footprint
 
 
@@ -94,10 +94,10 @@ def test_one_unknown_op_among_large_ones_rules_out_a_confident_answer(h100, mlp)
 
 def test_it_fits_by_the_upper_bound_and_says_when_that_is_too_close_to_call(h100, mlp):
     graph = lcm.capture(*mlp(4096, 8192), device="h100")
-    reserved, context = h100.predict(graph).reserved_memory_bytes, context_bytes(h100.device)
+    least, outside = h100.predict(graph).least_memory_bytes, context(h100.device, graph)
     roomy, close, short = (
-        h100.with_options(memory_limit_bytes=context + limit).predict(graph)
-        for limit in (reserved.high, reserved.high - 1, reserved.low - 1)
+        h100.with_options(memory_limit_bytes=limit).predict(graph)
+        for limit in (least.high + outside.high, least.high + outside.high - 1, least.low + outside.low - 1)
     )
     assert (roomy.fits, close.fits, short.fits) == (True, False, False)
     assert roomy.headroom_bytes.low == 0

@@ -108,7 +108,7 @@ def _features(c: Columns, setting: Setting) -> np.ndarray:
         *(c.backward, c.first_transposed, c.second_transposed, c.bias, c.causal, c.channels_last, c.is_bf16),
         *(c.broadcast, c.transposed, c.mixed, c.alignment_bytes < 16, c.elements >= 2**31),
         *(c.window == 9, c.window == 25, c.n == c.k / np.maximum(c.window, 1)),
-        *(c.is_convolution * setting.step.cudnn_benchmark, np.full_like(c.m, setting.step.compile)),
+        *(c.is_convolution * setting.step.cudnn_benchmark, np.full_like(c.m, bool(setting.step.compile))),
     ]
     return np.concatenate([scaled, fills, c.wave_fill * 3 - 2, flags]).T
 

@@ -11,6 +11,17 @@ from lcm.planning.parallel.plan import Plan
 _FIXED_BYTES = 128 * 2**20
 """Up to this much of what the allocator adds does not shrink with the tensors: cuBLAS's workspaces, and
 segments that are partly used."""
+_FRAGMENTATION = 0.1
+"""A rule of thumb: gathered layers and microbatches may leave gaps of this share of what comes and goes."""
+
+
+class Holdings(NamedTuple):
+    """The tensors of one device."""
+
+    peak_bytes: float
+    inexact_bytes: float
+    """The most that its activations, workspaces and gathered layers hold. The rest has an exact size."""
+    fragments: bool
 
 
 class _Lifetimes(NamedTuple):
@@ -52,27 +63,35 @@ class PlanMemory:
             _Lifetimes(*np.array(part, dtype=np.int64).reshape(-1, 4).T) for part in rows.values()
         )
         self._update_bytes = updates.held(range(1), count) + layers.workspace_bytes
-        self._single_bytes = self._tensor_bytes(range(len(layers.names)), 1, Plan())
+        self._single = self.holdings(range(len(layers.names)), 0, Plan())
 
-    def estimates(self, own: range, stages_after: int, plan: Plan) -> tuple[Estimate, Estimate]:
-        """The allocated and the reserved peak of a device that holds these layers."""
-        tensor_bytes = self._tensor_bytes(own, min(plan.microbatches, stages_after + 1), plan)
-        cost = self._layers.cost
-        assert cost.peak_memory_bytes is not None
-        reserved = cost.reserved_memory_bytes or cost.peak_memory_bytes
-        return self._scaled(cost.peak_memory_bytes, tensor_bytes), self._scaled(reserved, tensor_bytes)
+    def peak(self, held: Holdings) -> Estimate:
+        return self._scaled(self._layers.cost.peak_memory_bytes, held, gaps=False)
 
-    def _scaled(self, single: Estimate, tensor_bytes: float) -> Estimate:
-        """Scale a peak of one device's step to `tensor_bytes`, keeping the allocator's overhead alike."""
-        fixed = min(max(single.low - self._single_bytes, 0), _FIXED_BYTES)
-        ratio = tensor_bytes / (self._single_bytes or 1)
-        value, low, high = (
-            float(fixed + (x - fixed) * ratio) for x in (single.value, single.low, single.high)
-        )
-        return Estimate(value, low, high, single.source)
+    def reserved(self, held: Holdings) -> Estimate:
+        return self._scaled(self._layers.cost.reserved_memory_bytes, held, gaps=True)
 
-    def _tensor_bytes(self, own: range, in_flight: int, plan: Plan) -> float:
+    def least(self, held: Holdings) -> Estimate:
+        """What the allocator needs once it gives its cache back."""
+        return self._scaled(self._layers.cost.least_memory_bytes, held, gaps=True)
+
+    def _scaled(self, single: Estimate | None, held: Holdings, gaps: bool) -> Estimate:
+        """Carry a peak of one device's step over. The allocator's overhead scales with all the tensors, and
+        the interval only with those whose size is not exact."""
+        single = single or self._layers.cost.peak_memory_bytes
+        assert single is not None
+        fixed = min(max(single.value - self._single.peak_bytes, 0), _FIXED_BYTES)
+        value = float(fixed + (single.value - fixed) * held.peak_bytes / (self._single.peak_bytes or 1))
+        ratio = held.inexact_bytes / (self._single.inexact_bytes or 1)
+        low = max(value - (single.value - single.low) * ratio, held.peak_bytes - held.inexact_bytes)
+        high = value + (single.high - single.value) * ratio
+        high += _FRAGMENTATION * held.inexact_bytes * (gaps and held.fragments)
+        return Estimate(value, float(min(low, value)), float(high), single.source)
+
+    def holdings(self, own: range, stages_after: int, plan: Plan) -> Holdings:
+        """Those of a device that has these layers."""
         layers, count = self._layers, len(self._layers.graph)
+        in_flight = min(plan.microbatches, stages_after + 1)
         shards = plan.data if plan.fsdp else 1
         used = layers.parameters_of(own)
         parameter_bytes = layers.size_bytes(used, "parameter")
@@ -86,22 +105,34 @@ class PlanMemory:
         resident += layers.size_bytes(used, "buffer") + self._other_bytes
 
         activations = self._activations.held(own, count)
+        # torch's PipelineStage keeps a buffer for each microbatch's input, and one for its output's gradient.
         received = layers.boundary_bytes[own.start - 1] if own.start else 0
+        resident += plan.microbatches * (received + layers.boundary_bytes[own.stop - 1])
         saved = activations[np.flatnonzero(layers.passes == FORWARD)[-1]]
-        running = activations + layers.workspace_bytes + (in_flight - 1) * saved + in_flight * received
-        if plan.microbatches == 1:
-            running += self._gradients.held(own, count) / shards
-        else:
-            running += gradient_bytes / shards + max((gradient.size_bytes for gradient in mine), default=0)
+        passing = activations + layers.workspace_bytes + (in_flight - 1) * saved
         if shards > 1:
-            running += self._gathered_bytes(own)
+            passing += self._gathered_bytes(own)
         elif plan.data > 1:
             resident += gradient_bytes  # DDP's buckets
+        largest_gradient = max((gradient.size_bytes for gradient in mine), default=0)
+        if shards > 1 and plan.pipeline > 1:
+            # torch's PipelineStage turns off resharding and reducing until the last backward pass is over,
+            # so the stage's weights and gradients are there whole, beside their shards.
+            running = passing + parameter_bytes + gradient_bytes + largest_gradient
+        elif plan.microbatches == 1:
+            running = passing + self._gradients.held(own, count) / shards
+        else:
+            running = passing + gradient_bytes / shards + largest_gradient
 
         updating = layers.passes == OPTIMIZER
         ours = ~updating & layers.nodes_of(own)
-        update = activations + share * self._update_bytes + gradient_bytes / shards
-        return resident + max(running[ours].max(initial=0), update[updating].max(initial=0))
+        update = activations + share * self._update_bytes
+        return Holdings(
+            resident
+            + max(running[ours].max(initial=0), (update + gradient_bytes / shards)[updating].max(initial=0)),
+            max(passing[ours].max(initial=0), update[updating].max(initial=0)),
+            fragments=shards > 1 or plan.microbatches > 1,
+        )
 
     def _gathered_bytes(self, own: range) -> np.ndarray:
         """FSDP holds all of the running layer and of the next, and two copies of the gradients it packs."""

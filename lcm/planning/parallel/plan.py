@@ -1,10 +1,12 @@
 """A way to split training over several devices, and what it costs."""
 
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
 
 from lcm.cost import Estimate
 from lcm.cost.export import plain
+from lcm.cost.fit import FitVerdict, fit_text, verdict_of
+from lcm.cost.summary import mode_text
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
@@ -89,6 +91,8 @@ class PlanCost:
     uncertain: bool
     reasons: tuple[str, ...]
     bundle_hash: str | None
+    compile_mode: str | None = None
+    """torch.compile's mode, or None for an eager step."""
 
     @property
     def peak_memory_bytes(self) -> Estimate:
@@ -100,12 +104,19 @@ class PlanCost:
 
     @property
     def headroom_bytes(self) -> Estimate:
-        return min((stage.headroom_bytes for stage in self.stages), key=lambda headroom: headroom.low)
+        """Each bound is that of the stage for which it is least."""
+        each = [stage.headroom_bytes for stage in self.stages]
+        return replace(min(each), low=min(x.low for x in each), high=min(x.high for x in each))
 
     @property
     def fits(self) -> bool:
         """True only if the upper bound of every device's memory fits."""
         return bool(self.headroom_bytes.low >= 0)
+
+    @property
+    def fit_verdict(self) -> FitVerdict:
+        """One of "fits", "does not fit" and "too close to call"."""
+        return verdict_of(self.headroom_bytes)
 
     def to_dict(self) -> dict[str, Any]:
         """What `lcm plan --json` prints for it."""
@@ -113,7 +124,8 @@ class PlanCost:
         for stage in document["stages"]:
             stage["devices"] = {"first": stage["devices"][0], "last": stage["devices"][-1]}
         memory = ("peak_memory_bytes", "reserved_memory_bytes", "headroom_bytes")
-        return {**document, "fits": self.fits, **{name: asdict(getattr(self, name)) for name in memory}}
+        document |= {"fits": self.fits, "fit_verdict": self.fit_verdict, "compiled": bool(self.compile_mode)}
+        return {**document, **{name: asdict(getattr(self, name)) for name in memory}}
 
     def __repr__(self) -> str:
         return f"<PlanCost of {self.plan}: {duration(self.time_ms)}, peak {size(self.peak_memory_bytes)}>"
@@ -122,7 +134,8 @@ class PlanCost:
         facts = [
             ("step", duration(self.time_ms)),
             ("exposed communication", duration(self.exposed_communication_ms)),
-            ("fits", "yes" if self.fits else "no"),
+            ("runs", mode_text(self.compile_mode)),
+            ("fits", fit_text(self.headroom_bytes)),
         ]
         rows = [("devices", "layers", "peak memory", "headroom")]
         for stage in self.stages:

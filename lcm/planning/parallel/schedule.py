@@ -78,7 +78,13 @@ class PlanTimer:
         if plan.fsdp and plan.data > 1:
             forward, backward = self._sharded_pass(stage, FORWARD), self._sharded_pass(stage, BACKWARD)
             update_ms = max(update_ms / plan.data, min(layers.host_ms[updating].sum(), update_ms))
-            tail, gradient_bytes = timeline.INSTANT, gradient_bytes // plan.data
+            if plan.pipeline == 1:
+                tail, gradient_bytes = timeline.INSTANT, gradient_bytes // plan.data
+            else:  # A pipeline's stage adds up whole gradients, and scatters them after its last pass.
+                tail = self._copy(2 * gradient_bytes)
+                for layer in self._stages[stage]:
+                    if size_bytes := sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer):
+                        tail = tail + self._link("reduce_scatter", size_bytes, self._replicas(stage))
         else:
             forward, backward = self._by_layer[[FORWARD, BACKWARD]][:, self._stages[stage]].sum(axis=1)
             tail = self._all_reduce_tail(stage, bucket_mib)
@@ -124,7 +130,7 @@ class PlanTimer:
                 )
             schedule.run(self._by_layer[direction, layer], _COMPUTE)
             size_bytes = sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer)
-            if direction == BACKWARD and size_bytes:
+            if direction == BACKWARD and size_bytes and self._plan.pipeline == 1:
                 packed = schedule.run(self._copy(2 * size_bytes), _COMPUTE)
                 schedule.run(self._link("reduce_scatter", size_bytes, replicas), _LINK, [packed])
         return schedule.end

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from lcm.analytic import timeline
 from lcm.analytic.collectives import Network
-from lcm.analytic.memory import context_bytes
+from lcm.analytic.memory import context
 from lcm.cost import Estimate
 from lcm.cost.cost import headroom
 from lcm.cost.estimate import joint_source
+from lcm.cost.fit import EXPANDABLE_HELPS, fit_clause
 from lcm.errors import LcmError
 from lcm.graph import Graph
 from lcm.graph.collective import collective_kind
@@ -22,15 +23,13 @@ from lcm.planning.parallel.schedule import PlanTimer
 from lcm.planning.parallel.tensor_parallel import TensorParallel
 from lcm.predictor import Predictor
 from lcm.tracing import as_graph
-from lcm.units import percent, size
+from lcm.units import percent
 
-# These three are rules of thumb, since lcm has no measurements of a GPU cluster.
+# These two are rules of thumb, since lcm has no measurements of a GPU cluster.
 _COMMUNICATOR_BYTES = 400 * 2**20
 """What NCCL allocates for each process group, outside torch's allocator."""
 _SLOWDOWN = 1.05
 """Stragglers, and NCCL's kernels sharing the processors, raise the time's upper bound."""
-_FRAGMENTATION = 1.1
-"""Gathered layers and microbatches fragment the cache, and raise the reserved memory's upper bound."""
 
 _UNCALIBRATED = (
     "A plan's intervals join those of its ops and collectives. They are not calibrated on clusters."
@@ -52,7 +51,11 @@ def predict_plan(
     """
     if not isinstance(plan, Plan):
         raise LcmError(f"plan must be a Plan, such as Plan(data=8), not {plan!r:.60}.")
-    return _planner(program, args, kwargs, network, options).cost(plan)
+    planner = _planner(program, args, kwargs, network, options)
+    cost = planner.cost(plan)
+    if not cost.fits and planner.fits_if_expandable(cost):
+        return replace(cost, reasons=(*cost.reasons, EXPANDABLE_HELPS))
+    return cost
 
 
 def search_plans(
@@ -82,9 +85,11 @@ def search_plans(
     costs = [planner.cost(plan) for plan in plans]
     if not any(cost.fits for cost in costs):
         leanest = max(costs, key=lambda cost: cost.headroom_bytes.low)
+        advice = "Use more devices, a smaller batch or checkpointing."
         raise LcmError(
-            f"Nothing fits on {devices} x {leanest.device}: the leanest plan ({leanest.plan}) may lack "
-            f"{size(-leanest.headroom_bytes.low)}. Use more devices, a smaller batch or checkpointing."
+            f"Nothing fits on {devices} x {leanest.device}: the leanest plan ({leanest.plan}) "
+            f"{fit_clause(leanest.headroom_bytes)}. "
+            f"{EXPANDABLE_HELPS if planner.fits_if_expandable(leanest) else advice}"
         )
     return pareto_set(cost for cost in costs if cost.fits)
 
@@ -108,6 +113,7 @@ class Planner:
             raise LcmError("A parallel plan starts from one device's step. Use simulate() on this graph.")
         self.graph, self.predictor, self._network = graph, predictor, network
         self._tensor_parallel = TensorParallel(graph)
+        self._context = context(predictor.device, graph)
         self._shards: dict[int, tuple[Layers, PlanMemory]] = {}
 
     def plans(
@@ -155,16 +161,17 @@ class Planner:
         stages = []
         width = plan.data * plan.tensor
         for index, own in enumerate(split):
-            peak, reserved = memory.estimates(own, plan.pipeline - 1 - index, plan)
-            if (plan.fsdp and plan.data > 1) or plan.microbatches > 1:
-                reserved = replace(reserved, high=reserved.high * _FRAGMENTATION)
+            held = memory.holdings(own, plan.pipeline - 1 - index, plan)
+            peak, reserved = memory.peak(held), memory.reserved(held)
+            if (left := self._headroom(plan, reserved)).low < 0:  # Then the allocator's cache gives way.
+                left = self._headroom(plan, memory.least(held))
             buckets = tuple(
                 Bucket(sum(gradient.size_bytes for gradient in bucket), tuple(g.name for g in bucket))
                 for bucket in timer.buckets(index, bucket_mib)
             )
             devices = range(index * width, (index + 1) * width)
             names = tuple(layers.names[own.start : own.stop])
-            stages.append(Stage(devices, names, peak, reserved, self._headroom(plan, reserved), buckets))
+            stages.append(Stage(devices, names, peak, reserved, left, buckets))
         return PlanCost(
             plan=replace(plan, bucket_mib=bucket_mib),
             device=device,
@@ -177,7 +184,15 @@ class Planner:
             uncertain=single.uncertain or too_wide,
             reasons=tuple(reasons),
             bundle_hash=single.bundle_hash,
+            compile_mode=single.compile_mode,
         )
+
+    def fits_if_expandable(self, cost: PlanCost) -> bool:
+        """Whether a plan that does not fit would do so with expandable segments."""
+        if self.predictor.expandable_segments or self._headroom(cost.plan, cost.peak_memory_bytes).low < 0:
+            return False
+        predictor = self.predictor.with_options(expandable_segments=True, fallback="never")
+        return Planner(self.graph, predictor, self._network).cost(cost.plan).fits
 
     def _shard(self, degree: int) -> tuple[Layers, PlanMemory]:
         largest = self._tensor_parallel.largest_degree
@@ -196,11 +211,12 @@ class Planner:
             self._shards[degree] = layers, PlanMemory(layers)
         return self._shards[degree]
 
-    def _headroom(self, plan: Plan, reserved: Estimate) -> Estimate:
+    def _headroom(self, plan: Plan, needed: Estimate) -> Estimate:
         device = self.predictor.device
         groups = sum(degree > 1 for degree in (plan.data, plan.tensor, plan.pipeline))
-        outside_bytes = context_bytes(device) + (groups * _COMMUNICATOR_BYTES if device.kind == "cuda" else 0)
-        return headroom(self.predictor.memory_limit_bytes or device.memory_bytes, outside_bytes, reserved)
+        communicator_bytes = groups * _COMMUNICATOR_BYTES if device.kind == "cuda" else 0
+        capacity_bytes = self.predictor.memory_limit_bytes or device.memory_bytes
+        return headroom(capacity_bytes - communicator_bytes, self._context, needed)
 
 
 def _planner(

@@ -240,3 +240,32 @@ def test_real_ddp_over_gloo_issues_the_predicted_buckets():
     for case, real in zip(cases, ddp.run_cases(cases)["cases"], strict=True):
         assert len(real["buckets"]) > 2
         assert ddp.buckets_of(ddp.predict(case, fallback="never")) == real["buckets"]
+
+
+def test_fsdp_in_a_pipeline_holds_whole_weights_and_gradients(decoder, h100):
+    graph = lcm.capture(*decoder(1, 8, depth=32, vocabulary=8), device="h100", train=True)
+    weights, planner = total(graph, "parameter"), Planner(graph, h100, FREE)
+    for microbatches in (1, 4):
+        piped = planner.cost(Plan(data=64, fsdp=True, pipeline=2, microbatches=microbatches))
+        assert (
+            weights < piped.peak_memory_bytes.value < 1.25 * weights
+        )  # Half of them, and as many gradients.
+    assert planner.cost(Plan(data=64, fsdp=True)).peak_memory_bytes.value < 0.25 * weights
+
+
+def test_a_stage_has_a_receive_buffer_for_each_microbatch(cost):
+    few, many = (cost(pipeline=2, microbatches=count).stages for count in (4, 104))
+    for before, after in zip(few, many, strict=True):
+        added = after.peak_memory_bytes.value - before.peak_memory_bytes.value
+        assert added == pytest.approx(100 * 4 * 1024 * 2048 * 4, rel=0.02)
+
+
+def test_a_plan_has_the_verdicts_of_its_step(step, h100):
+    roomy = h100.predict(step)
+    least, beside = roomy.least_memory_bytes, roomy.capacity_bytes - roomy.headroom_bytes.low
+    beside -= roomy.reserved_memory_bytes.high
+    limits = {"fits": least.high + beside + 1, "too close to call": least.value + beside, "does not fit": GIB}
+    for verdict, limit in limits.items():
+        planned = predict_plan(step, plan=Plan(), predictor=h100, memory_limit_bytes=limit)
+        assert planned.fit_verdict == planned.to_dict()["fit_verdict"] == verdict
+        assert verdict in str(planned)

@@ -1,0 +1,44 @@
+"""The three verdicts on whether a step fits, and their words."""
+
+from typing import Literal
+
+from lcm.cost.estimate import Estimate
+from lcm.units import size
+
+FitVerdict = Literal["fits", "does not fit", "too close to call"]
+
+EXPANDABLE_HELPS = "It would fit with PYTORCH_ALLOC_CONF=expandable_segments:True, which leaves fewer gaps."
+
+
+def verdict_of(headroom_bytes: Estimate) -> FitVerdict:
+    if headroom_bytes.low >= 0:
+        return "fits"
+    return "does not fit" if headroom_bytes.high < 0 else "too close to call"
+
+
+def fit_clause(headroom_bytes: Estimate) -> str:
+    """The verdict and its amount, to follow "it"."""
+    return {
+        "fits": f"fits, with {size(abs(headroom_bytes.value))} to spare",
+        "does not fit": f"does not fit, and is {size(abs(headroom_bytes.value))} short",
+        "too close to call": f"is too close to call, and may lack {size(abs(headroom_bytes.low))}",
+    }[verdict_of(headroom_bytes)]
+
+
+def fit_text(headroom_bytes: Estimate) -> str:
+    """The same, as the answer to "fits"."""
+    clause = fit_clause(headroom_bytes)
+    return {
+        "fits": f"yes{clause.removeprefix('fits')}",
+        "does not fit": f"no, it {clause}",
+        "too close to call": clause.removeprefix("is "),
+    }[verdict_of(headroom_bytes)]
+
+
+def fit_sentence(
+    needed_bytes: Estimate, context_bytes: float, capacity_bytes: float, headroom_bytes: Estimate
+) -> str:
+    """Why a step does not surely fit."""
+    verdict = "It does not fit" if headroom_bytes.high < 0 else "Whether it fits is too close to call"
+    beside = f" and {size(context_bytes)} for the CUDA context" if context_bytes else ""
+    return f"{verdict}: it needs {size(needed_bytes)}{beside}, of {size(capacity_bytes)}."
