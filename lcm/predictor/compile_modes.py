@@ -30,7 +30,7 @@ def with_cuda_graphs(forecast: Forecast, device: DeviceSpec) -> Forecast:
     if device.kind != "cuda" or not graph.step.cuda_graphs or not forecast.host_ms.any():
         return forecast
     nodes = graph.nodes
-    captured = (nodes.phase != PHASES["optimizer"]) & ~nodes.sync
+    captured = (nodes.phase != PHASES["optimizer"]) & (nodes.sync == 0)
     part = np.where(captured, 1 + (nodes.phase == PHASES["backward"]), 0)
     starts = captured & (np.diff(part, prepend=0) != 0)
     replayed_ms = _REPLAY_MS * starts + _KERNEL_MS * (forecast.device_ms > 0)
