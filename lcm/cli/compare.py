@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT = "lcm-comparison"
 VERSION = 1
+_ANSWERS = {"fits": "yes", "does not fit": "no", "too close to call": "too close to call", None: "no"}
 _LARGEST = 2**20
 
 
@@ -96,11 +97,10 @@ def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]
         "device": [quote.device.short_name for quote in found],
         str(largest): [sizes.get(quote.device.name) for quote in found],
         "step": [quote.cost and duration(quote.cost.time_ms) for quote in found],
-        "runs": [quote.cost and mode_text(quote.cost.compile_mode) for quote in found],
         "samples/s": [quote.samples_per_s for quote in found],
         "tokens/s": [quote.tokens_per_s for quote in found],
         "peak memory": [quote.cost and size(float(quote.cost.peak_memory_bytes or 0)) for quote in found],
-        "verdict": [quote.cost and quote.cost.fit_verdict for quote in found],
+        "fits": [_ANSWERS[quote.cost.fit_verdict if quote.cost else None] for quote in found],
         "hours": [quote.hours for quote in found],
         "money": [quote.money for quote in found],
     }
@@ -113,7 +113,10 @@ def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]
     ]
     concerns: dict[str, list[str]] = {}
     for quote in found:
-        for reason in quote.cost.reasons if quote.cost else (str(quote.error),):
+        cost = quote.cost
+        for reason in (
+            (f"The step is {mode_text(cost.compile_mode)}.", *cost.reasons) if cost else (str(quote.error),)
+        ):
             concerns.setdefault(reason, []).append(quote.device.short_name)
     remarks = [
         text if len(names) == len(found) else f"{', '.join(names)}: {text}"

@@ -263,7 +263,7 @@ def _was_tried(record: Record) -> bool:
 
 
 def _compiles(request: Request) -> bool:
-    whole = isinstance(request.program, Graph) and request.step.compile
+    whole = isinstance(request.program, Graph) and bool(request.step.compile)
     return whole or any(op.name == kinds.FUSED for op in ops_of(request.program))
 
 

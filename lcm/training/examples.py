@@ -146,7 +146,7 @@ def _read(labels: Sequence[Label], known: dict[Op, Op]) -> Iterator[_Read]:
 def _encode(labels: Sequence[tuple[int, Label]], specs: dict[DeviceSpec, DeviceSpec]) -> list[_Encoded]:
     def key(label: Label) -> tuple[object, bool, str]:
         program = label.program if isinstance(label.program, Path) else id(label.program)
-        return program, label.step.compile, label.device.kind
+        return program, bool(label.step.compile), label.device.kind
 
     # Tables share graphs, so each is read only once. Single ops are read many at a time.
     distinct, ops = {key(label): label for _, label in labels}.values(), dict[Op, Op]()

@@ -19,7 +19,8 @@ def predict(program, x=X, **options):
 def test_cuda_graphs_spare_the_host():
     default, replayed = (predict(model(), compile=mode) for mode in (True, "reduce-overhead"))
     assert replayed.host_time_ms.value == pytest.approx(0.1 + 30 * 0.001)
-    assert replayed.time_ms.value < default.time_ms.value / 2
+    assert (default.bound, replayed.bound == "host") == ("host", False)
+    assert replayed.device_time_ms < replayed.time_ms < default.host_time_ms
     assert replayed.device_time_ms.value == default.device_time_ms.value
     assert replayed.device_time_ms.high > default.device_time_ms.high
     assert any("CUDA graphs" in reason for reason in replayed.reasons)

@@ -31,6 +31,7 @@ _COMMUNICATOR_BYTES = 400 * 2**20
 _SLOWDOWN = 1.05
 """Stragglers, and NCCL's kernels sharing the processors, raise the time's upper bound."""
 
+_BROKEN_GRAPHS = "Communication may split the CUDA graphs or rule them out, which is not modelled."
 _UNCALIBRATED = (
     "A plan's intervals join those of its ops and collectives. They are not calibrated on clusters."
 )
@@ -153,6 +154,7 @@ class Planner:
         if plan.devices > 1:
             time_ms = replace(time_ms, high=time_ms.high * _SLOWDOWN)
             reasons += [*timer.reasons, _UNCALIBRATED]
+            reasons += [_BROKEN_GRAPHS] if self.graph.step.cuda_graphs else []
         if too_wide := time_ms.relative_half_width > self.predictor.tolerance:
             reasons.insert(
                 0, f"The time's interval is wider than the tolerance of ±{percent(self.predictor.tolerance)}."
