@@ -95,3 +95,14 @@ def test_bad_input_is_one_line(cli, arguments, words):
     result = cli("predict", *arguments)
     assert (result.code in (1, 2), result.out, result.err.count("\n")) == (True, "", 1)
     assert words in result.err
+
+
+def test_the_compile_mode_and_the_allocators_setting_are_flags(cli, program):
+    flags = ("--compile-mode", "reduce-overhead", "--expandable-segments", "--json")
+    cost = json.loads(cli("predict", program, "-d", "h100", *flags).out)
+    assert (cost["compiled"], cost["compile_mode"], cost["expandable_segments"]) == (
+        True,
+        "reduce-overhead",
+        True,
+    )
+    assert cli("predict", program, "-d", "h100", "--compile-mode", "fast").code == 1
