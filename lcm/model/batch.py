@@ -170,7 +170,7 @@ def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
         "moved_bytes": c.moved_bytes.astype("f4"),
         "flops": np.where(c.matrix_flops > 0, c.matrix_flops, c.lane_ops).astype("f4"),
         "launches": (c.launches * (device.kind != "cpu")).astype("f4"),
-        **priors.limits_of(c, device)._asdict(),
+        **priors.time_bounds(c, device)._asdict(),
         "roofline_ms": c.roofline_ms.astype("f4"),
         "compute_bound": c.compute_ms > c.memory_ms,
     }

@@ -103,7 +103,7 @@ def term_bounds(c: Columns, plain: np.ndarray, setting: Setting) -> tuple[np.nda
     return np.array(least, "f4"), np.array(expected, "f4")
 
 
-class Limits(NamedTuple):
+class TimeBounds(NamedTuple):
     hidden_floor_ms: np.ndarray
     """The least time by the limits that the network is not told of."""
     floor_ms: np.ndarray
@@ -112,10 +112,10 @@ class Limits(NamedTuple):
     """The time of a kernel of which nothing is known but its work: two thirds of the peak rates."""
 
 
-def limits_of(c: Columns, device: DeviceSpec) -> Limits:
+def time_bounds(c: Columns, device: DeviceSpec) -> TimeBounds:
     busy_ms, rates = np.maximum(c.roofline_ms, c.lane_ms), rates_of(device)
     if device.kind == "cpu":  # Its rates come from a short probe, and are no hard limit.
-        return Limits(0 * busy_ms, c.roofline_ms / 20, LAUNCH_MS + 1.5 * busy_ms + c.extra_ms)
+        return TimeBounds(0 * busy_ms, c.roofline_ms / 20, LAUNCH_MS + 1.5 * busy_ms + c.extra_ms)
     # A datasheet's fp64 rate may be that of the tensor cores. The lanes have half of fp32's at best.
     fp64_ms = 2 * c.fp64_ops / min(peak_flops_per_ms(device, "fp64"), device.fp32_tflops * 0.5e9)
     staged_ms = (c.memory_ms + c.hidden_bytes / rates.memory_bytes) * (
@@ -125,7 +125,7 @@ def limits_of(c: Columns, device: DeviceSpec) -> Limits:
     hidden_ms = np.maximum(np.maximum(fp64_ms, staged_ms), serial_ms)
     memory_ms = c.memory_ms * np.where(c.moved_bytes > device.cache_bytes, 1, 0.2)
     waiting_ms = c.launches * LAUNCH_MS + c.serial_reads * LATENCY_MS
-    return Limits(
+    return TimeBounds(
         hidden_floor_ms=hidden_ms,
         floor_ms=np.maximum(np.maximum(c.compute_ms * rates.clock_share, memory_ms), hidden_ms),
         formula_ms=waiting_ms + 1.5 * np.maximum(busy_ms, hidden_ms) + c.extra_ms,

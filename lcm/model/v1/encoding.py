@@ -9,7 +9,7 @@ from lcm.graph import Op
 from lcm.graph.kinds import base_name
 from lcm.model.batch import Table
 from lcm.model.features import LATENCY_MS, LAUNCH_MS, Columns, logarithms, lowest_bit, padding, tile_fills
-from lcm.model.priors import TRANSFER_BYTES_PER_MS, limits_of
+from lcm.model.priors import TRANSFER_BYTES_PER_MS, time_bounds
 from lcm.model.rates import Rates
 from lcm.model.setting import Setting, Tokens, device_key, era_of
 
@@ -27,7 +27,7 @@ def encode(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
     rates = Rates(1, device.memory_bandwidth_gb_s * 1e6, device.fp32_tflops * 0.5e9, 0)
     c.add_times(np.array([peak_flops_per_ms(device, each) for each in precisions]), rates)
     c.add_tiles(c.m, c.n, device.processors)
-    limits = limits_of(c, device)
+    limits = time_bounds(c, device)
     c.launches = np.array([_launches(work) for work in works], float)
     c.serial_reads = c.serial_reads * [work.kind == "resample" for work in works]
     least, expected = _term_bounds(c, np.array(precisions) == "fp32", setting)
