@@ -30,6 +30,7 @@ from lcm.store.record import (
     program_from_json,
     program_to_json,
 )
+from lcm.tracing.saving import writes_diverted
 from lcm.units import size
 
 MakeWorkload = Callable[[Graph, torch.device], Workload]
@@ -170,7 +171,7 @@ def _run_task(
 
     budget_ms = OP_BUDGET_MS if job.task == "op" else STEP_BUDGET_MS
     timer = Timer(backend, job.sampling, budget_ms, end, job.threads)
-    with _as_traced(job):
+    with _as_traced(job), writes_diverted():
         work = live(graph, backend.device) if live else Replay(graph, backend.device)
         if job.task in ("warm", "kernels"):
             work.reset()

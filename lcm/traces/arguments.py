@@ -72,6 +72,31 @@ def recorded_arguments(event: Event) -> list[RecordedArgument]:
     ]
 
 
+def recorded_tensors(event: Event) -> list[tuple[tuple[int, ...], torch.dtype | None]]:
+    """The shape of each tensor among the inputs, and its dtype unless it is in a list."""
+    try:
+        recorded = recorded_arguments(event)
+    except NotRecorded:
+        return []
+    tensors: list[tuple[Any, torch.dtype | None]] = []
+    for each in recorded:
+        if each.type == "TensorList" and isinstance(each.shape, list):
+            tensors += [(shape, None) for shape in each.shape]
+        elif each.type in _TENSOR_TYPES or each.type.startswith("c10::"):
+            tensors.append((each.shape, _TENSOR_TYPES.get(each.type) or _newer_dtype(each.type)))
+    return [
+        (tuple(shape), dtype)
+        for shape, dtype in tensors
+        if isinstance(shape, list) and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+    ]
+
+
+def _newer_dtype(name: str) -> torch.dtype | None:
+    """Such as "c10::Float8_e4m3fn"."""
+    dtype = vars(torch).get(name.removeprefix("c10::").lower())
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
 def call_of(
     name: str, recorded: list[RecordedArgument], list_dtype: torch.dtype
 ) -> tuple[Any, dict[str, Any]]:

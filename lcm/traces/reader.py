@@ -6,6 +6,7 @@ from lcm.cost import Cost, Estimate, OpCost
 from lcm.cost.trace import TraceSummary
 from lcm.devices import DeviceLike
 from lcm.files import PathLike
+from lcm.traces.arguments import recorded_tensors
 from lcm.traces.attribution import total_ms, union_ms
 from lcm.traces.chrome import MAX_BYTES
 from lcm.traces.steps import Window, choose_step, describe_steps, launched_before
@@ -63,6 +64,8 @@ def _op_costs(trace: Trace, window: Window) -> Iterator[OpCost]:
     for index, call in enumerate(window.calls):
         output_bytes, workspace_bytes = call.memory_bytes() if trace.allocations else (None, None)
         known = timed and bool(call.activities or not call.lost_kernels)
+        tensors = recorded_tensors(call.event)
+        dtype = tensors[0][1] if tensors else None
         yield OpCost(
             id=index,
             name=call.name,
@@ -73,6 +76,8 @@ def _op_costs(trace: Trace, window: Window) -> Iterator[OpCost]:
             output_bytes=_measured(output_bytes),
             workspace_bytes=_measured(workspace_bytes),
             kind=call.kind,
+            shapes=tuple(shape for shape, _ in tensors),
+            dtype=None if dtype is None else str(dtype).removeprefix("torch."),
         )
     if window.unattributed:
         time_ms = _measured(union_ms(window.unattributed))

@@ -8,6 +8,7 @@ import torch
 
 from lcm.graph import Input, Op, Symbol, TensorSpec
 from lcm.tracing.layouts import DTYPES
+from lcm.tracing.precision import flag_of
 from lcm.tracing.schema import Schema
 from lcm.tracing.shapes import map_leaves
 
@@ -52,6 +53,7 @@ class CallTemplate:
     sync: bool
     mixes_devices: bool
     """A real GPU would refuse it for having tensors on both the host and the device."""
+    tf32_flag: str | None
     value_rule: Any = None
     """How its values could be had; `lcm.tracing.values` fills it in."""
 
@@ -112,7 +114,7 @@ def describe(
     crosses = placement.cuda and _crosses_devices(op)
     sync = sync or (crosses and op.name in _COPIES | _INDEXING and not arguments.get("non_blocking"))
     mixes = crosses and placement.separate_host and op.name not in _COPIES | _INDEXING | _HOST_LENGTHS
-    return CallTemplate(schema, op, numbered, tuple(outputs), packed, sync, mixes)
+    return CallTemplate(schema, op, numbered, tuple(outputs), packed, sync, mixes, flag_of(op))
 
 
 def _collector(specs: list[TensorSpec]) -> Callable[[TensorSpec], Input]:

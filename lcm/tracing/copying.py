@@ -8,7 +8,6 @@ import copy
 import dis
 import enum
 import sys
-import sysconfig
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -22,13 +21,14 @@ from torch import nn
 from lcm.errors import LcmError
 from lcm.graph import StorageKind
 from lcm.tracing.options import compiled_as
+from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.saving import diverted, is_replacement
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, type, torch.dtype, torch.device, torch.Size})
 _SHARED = (type, types.ModuleType, enum.Enum, types.BuiltinFunctionType, torch.utils.data.Dataset)
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 _LASTING = (nn.Module, nn.Parameter, torch.optim.Optimizer)
 _MAX_OBJECT_DEPTH = 6
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -86,6 +86,8 @@ class Copier:
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return kind(*items) if hasattr(value, "_fields") else kind(items)
+        if (safe := diverted(value)) is not value:
+            return self._remember(value, safe)
         if kind is types.FunctionType:
             return self._function(value, name)
         if kind is types.MethodType:
@@ -205,6 +207,8 @@ class Copier:
 
     def _object(self, original: Any, name: str) -> Any:
         kind = type(original)
+        if is_replacement(original):
+            return original
         package = (kind.__module__ or "").partition(".")[0]
         standard = package in sys.stdlib_module_names and package not in ("types", "__main__")
         if (
@@ -261,7 +265,7 @@ class Copier:
         code = function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         found: dict[str, Any] = {}
-        if not code.co_filename.startswith(_LIBRARIES):
+        if not code.co_filename.startswith(LIBRARIES):
             found = {
                 name: function.__globals__[name]
                 for name in _global_names(code)

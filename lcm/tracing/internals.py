@@ -20,6 +20,8 @@ running_backward_id = _C._current_graph_task_id
 """-1 outside a backward pass."""
 next_sequence_number = _C._autograd._get_sequence_nr
 AccumulateGrad = _C._functions.AccumulateGrad
+fp32_precision, set_fp32_precision = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+rebuild_meta_tensor = torch._utils._rebuild_meta_tensor_no_storage
 
 SPARE_KEY = "AutocastPrivateUse1"
 """It comes before autograd and before the CPU's autocast, and no CPU tensor carries it."""
@@ -127,6 +129,11 @@ def is_composite(func: Overload) -> bool:
 def call_composite(func: Overload, *args: Any, **kwargs: Any) -> Any:
     """The C++ composite, which eager mode runs; ``func.decompose`` prefers the compiler's."""
     return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_cpu_kernel(func: Overload, *args: Any, **kwargs: Any) -> Any:
+    """Past any dispatch mode, which still sees the ops that the kernel calls."""
+    return func.redispatch(_C.DispatchKeySet(_Key.CPU), *args, **kwargs)
 
 
 def attention_priority() -> tuple[int, ...]:

@@ -18,8 +18,6 @@ from lcm.tracing.shapes import map_leaves
 if TYPE_CHECKING:
     from lcm.tracing.recorder import Recorder
 
-_MAX_TRIAL_BYTES = 2**26
-
 
 def custom_call(recorder: "Recorder", schema: Schema, arguments: dict[str, Any]) -> CallTemplate:
     """By its fake kernel; or by a trial on zeros; or, failing both, as if it were pointwise."""
@@ -32,8 +30,6 @@ def custom_call(recorder: "Recorder", schema: Schema, arguments: dict[str, Any])
             raise
     advice = "Give it one with torch.library.register_fake."
     try:
-        if sum(spec.span_bytes for spec in specs) > _MAX_TRIAL_BYTES:
-            raise NotImplementedError("its inputs are too large for a trial")
         with torch.random.fork_rng(devices=[]):
             result = shapes.run_for_real(schema, arguments)
         recorder.tape.note(

@@ -5,12 +5,14 @@ They are replaced while a trace runs, one trace at a time, and act as ever in ev
 
 import gc
 import inspect
+import os
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lcm.tracing import opaque
+from lcm.tracing import detection, opaque
 from lcm.tracing.cuda import kernels
+from lcm.tracing.python_calls import LIBRARIES
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn, traced_device
 from lcm.tracing.tape import active
 
 _one_trace_at_a_time = threading.RLock()
+_NOT_THE_PROGRAM = (*LIBRARIES, str(Path(__file__).parents[1]) + os.sep)
 _amp = import_module("torch.amp.autocast_mode")
 _optimizers = import_module("torch.optim.optimizer")
 _foreach = import_module("torch.utils._foreach_utils")
@@ -89,7 +93,7 @@ class DeviceRewriter(TorchFunctionMode):
 
 def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
     """Each replacement takes the recorder, the original and the original's arguments."""
-    optional: list[tuple[Any, str, Callable[..., Any]]] = []
+    optional = detection.replacements()
     if jit := sys.modules.get("triton.runtime.jit"):
         optional.append((jit.KernelInterface, "__getitem__", opaque.triton_launcher))
     if flex := sys.modules.get("torch.nn.attention.flex_attention"):
@@ -105,6 +109,7 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
         (torch.autocast, "__exit__", _exit_autocast),
         (_amp, "_cast", lambda recorder, cast, value, device, dtype: cast(value, "cpu", dtype)),
         (_optimizers, "_get_foreach_kernels_supported_devices", _foreach_devices),
+        (torch.cuda, "is_available", _gpu_is_available),
         (torch.cuda, "_lazy_init", _refuse_cuda),
         (torch.cuda, "synchronize", lambda recorder, *_, **__: recorder.synchronize()),
         (torch.cuda, "current_device", lambda *_: 0),
@@ -131,6 +136,16 @@ def _calling_modules(call: Callable[..., Any]) -> Callable[..., Any]:
         return recorder.scopes.run(module, call, args, kwargs)
 
     return call_module
+
+
+def _gpu_is_available(recorder: Recorder, is_available: Any) -> bool:
+    """The program's own code is told of the target. A library would go on to call the driver."""
+    if is_available():
+        return True
+    if not recorder.pretends_gpu or sys._getframe(2).f_code.co_filename.startswith(_NOT_THE_PROGRAM):
+        return False
+    recorder.pretended_gpu = True
+    return True
 
 
 def _refuse_cuda(recorder: Recorder, init: Any) -> None:

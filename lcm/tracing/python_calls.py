@@ -14,6 +14,8 @@ import torch
 
 Span = tuple[int, int]
 
+LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+"""The folders whose code is not the user's own."""
 _LCM, _TORCH = str(Path(__file__).parents[1]), Path(torch.__file__).parent
 # The rest of torch's Python runs because of the tracer, or once in a process.
 _OF_TORCH = ("nn", "optim", "autograd", "amp", "utils/checkpoint.py", "functional.py", "_tensor.py")

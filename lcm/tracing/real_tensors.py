@@ -88,6 +88,9 @@ class RealTensors:
                 lease.contents = values.assumed(
                     spec, values.counting if counts else values.constant(1), assumption
                 )
+            elif allocation.name == "boxes" and spec.shape[1:] == (4,) and values.is_small(spec):
+                assumption = "the boxes, which are on meta, are 128 pixels wide and high"
+                lease.contents = values.assumed(spec, values.boxes, assumption)
             return
         if not values.is_small(spec) or (allocation.kind == "parameter" and spec.numel > values.MAX_WEIGHTS):
             return

@@ -14,6 +14,7 @@ from lcm.tracing.cuda.layers import CONVOLUTIONS, without_cudnn
 from lcm.tracing.data_dependent import VALUE_DEPENDENT, DataDependent
 from lcm.tracing.expansions import EXPANSIONS
 from lcm.tracing.internals import Overload
+from lcm.tracing.precision import uses_tf32
 from lcm.tracing.real_tensors import RealTensors
 from lcm.tracing.schema import Schema, read_schema
 from lcm.tracing.scopes import Scopes
@@ -58,6 +59,8 @@ class Recorder:
         self.real_tensors = RealTensors(self.tape, self.device)
         self.data_dependent = DataDependent(self, conditions_hold)
         self.mixed_devices = False
+        self.pretends_gpu, self.pretended_gpu = cuda, False
+        """Whether ``torch.cuda.is_available()`` is true even without a GPU, and whether that was used."""
         self.cast_weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Autocast's cache: by a weight's id, the weight and its cast."""
         self.bound_for_target: torch.Tensor | None = None
@@ -126,6 +129,8 @@ class Recorder:
         op = without_cudnn(call.op) if call.schema.key in CONVOLUTIONS and self.placement.cuda else call.op
         entry = Entry(op, inputs, outputs, *self.scopes.locate(tensors), call.sync, tape.python.take())
         tape.entries.append(entry)
+        if call.tf32_flag:
+            entry.tf32 = call.tf32_flag, uses_tf32(call.tf32_flag)
         values.follow(call, held, leases, self.data_dependent.conditions_hold)
         if entry.phase == "backward":
             self._after_backward_op(entry, tensors)
@@ -230,6 +235,8 @@ class Recorder:
         result = self.record(describe(schema, arguments, specs, self.placement, sync=sync), tensors)
         if schema.name == "aten._pack_padded_sequence":
             return result[0], self._kept_real(real[1])
+        if schema.name == "torchvision.nms":
+            result.lease.contents = real
         return result
 
     def _kept_real(self, batch_sizes: torch.Tensor) -> torch.Tensor:

@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from lcm.errors import LcmError
 from lcm.graph import TensorSpec
 from lcm.tracing import internals, values
+from lcm.tracing.saving import is_diverting
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.tape import Lease, active
 
 HOST = torch.device("cpu")
 TARGET = torch.device("cpu", 0)
 """The index tells ``device=x.device`` from no device at all, and makes ``x.cpu()`` a copy."""
+_MAX_LISTED = 2**25
+_MAX_COPIED_BYTES = 2**29
+"""A larger array is a read-only view that repeats its few values."""
 
 
 class StandIn(torch.Tensor):
@@ -37,6 +42,12 @@ class StandIn(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A scratch file or a buffer gets it as a tensor on "meta", which the program may load again."""
+        if not is_diverting():
+            return _real(self).clone().__reduce_ex__(protocol)
+        return internals.rebuild_meta_tensor, (self.dtype, self.spec.shape, self.spec.strides, False)
 
     def __int__(self) -> int:
         return int(self.item())
@@ -83,16 +94,31 @@ class StandIn(torch.Tensor):
     def data_ptr(self) -> int:
         return (id(self.lease) << 16) + self.spec.offset * self.spec.item_bytes
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Savers find tied weights by its address."""
+        storage, address = super().untyped_storage(), id(self.lease) << 16
+        storage.data_ptr = lambda: address  # type: ignore[method-assign]
+        return storage
+
     def item(self) -> Any:
         return active.recorder.data_dependent.item(self) if active.recorder else _real(self).item()
 
     def tolist(self) -> Any:
+        if self.spec.numel > _MAX_LISTED:
+            raise LcmError(
+                f"The program calls tolist() on {self.spec.numel:,} elements, which would fill the "
+                "memory. Leave that out of the step."
+            )
         return self.numpy().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         real = active.recorder.data_dependent.download(self) if active.recorder else _real(self)
         with internals.real_tensors():
-            return (real.float() if real.dtype == torch.bfloat16 else real).numpy().copy()
+            once = values.without_repeats(real)
+            array = np.broadcast_to(
+                (once.float() if once.dtype == torch.bfloat16 else once).numpy(), real.shape
+            )
+        return array.copy() if array.nbytes <= _MAX_COPIED_BYTES else array
 
     def adopt_spec(self, spec: TensorSpec) -> None:
         self.spec = spec

@@ -12,6 +12,7 @@ from lcm.graph import Graph, TensorSpec
 from lcm.tracing.assembly import assemble
 from lcm.tracing.copying import Copier
 from lcm.tracing.options import Options, is_factory, loss_of, step_of
+from lcm.tracing.precision import as_it_ran
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn
 from lcm.tracing.tape import Allocation
@@ -85,18 +86,19 @@ class Stepper:
         )
         if trains:
             self._remark_on_training(optimizer)
+        compiled = (
+            options.compile
+            if isinstance(options.compile, str)
+            else self._copier.found_compiled or options.compile
+        )
+        step = as_it_ran(step_of(trains, optimizer, options.autocast, compiled), recorder.tape)
         graph = assemble(recorder.tape, list(_tensors_in(output, set())))
         if options.train and (self._optimizer is not None or not own_backward):
             strays = recorder.real_tensors.trained_strays()
             for tensor in (*self._copier.trained, *strays, *self._args, *self._kwargs.values()):
                 if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
                     tensor.grad = None
-        compiled = (
-            options.compile
-            if isinstance(options.compile, str)
-            else self._copier.found_compiled or options.compile
-        )
-        return replace(graph, step=step_of(trains, optimizer, options.autocast, compiled))
+        return replace(graph, step=step)
 
     def _loss_of(self, output: Any) -> torch.Tensor:
         scopes = self._recorder.scopes

@@ -36,6 +36,8 @@ class Entry:
     """The Python calls that led up to it."""
     may_reuse_input: bool = False
     """On plain tensors torch would do this in place, if nothing else holds the first input."""
+    tf32: tuple[str, bool] | None = None
+    """The flag that lets it use TF32, and whether that was on."""
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ import torch
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.errors import LcmError, first_line, unknown
 from lcm.graph import Graph, Target
+from lcm.tracing import detection
 from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import Options, read_arguments, read_options, target_of
 from lcm.tracing.patches import DeviceRewriter, NeedsCuda, autocast_reset, tracing_environment
+from lcm.tracing.precision import settings_kept
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.retargeting import retargeted
+from lcm.tracing.saving import writes_diverted
 from lcm.tracing.stepping import Stepper
 from lcm.tracing.substitution import StandInCopier
 
@@ -32,6 +36,7 @@ class _Attempt:
     rewrites_devices: bool = False
     with_gradients: bool = False
     conditions_hold: bool = True
+    pretends_gpu: bool = True
 
 
 def capture(
@@ -105,7 +110,9 @@ def trace(
                 target, separate_host=attempt.separate_host, conditions_hold=attempt.conditions_hold
             )
             try:
-                graph = _record(program, args, kwargs, options, recorder, attempt)
+                with writes_diverted() as changed_paths, settings_kept():
+                    graph = _record(program, args, kwargs, options, recorder, attempt)
+                    graph = _with_skipped_saves(graph, changed_paths())
             except Exception as error:
                 failure = error if isinstance(error, LcmError) else _explained(error, recorder)
                 if not attempt.conditions_hold:
@@ -123,6 +130,12 @@ def trace(
 def _record(
     program: Any, args: Any, kwargs: Any, options: Options, recorder: Recorder, attempt: _Attempt
 ) -> Graph:
+    if not attempt.pretends_gpu:
+        recorder.pretends_gpu = False
+        recorder.tape.note(
+            "The program needs a real GPU once torch.cuda.is_available() is true, so lcm traced the path that "
+            "it takes without one."
+        )
     copier = StandInCopier(recorder)
     recorder.on_unknown_module = copier.lend
     stepper = Stepper(recorder, copier, options, attempt.with_gradients)
@@ -137,7 +150,19 @@ def _record(
             stack.enter_context(DeviceRewriter())
         graph = stepper.steady_graph()
     name = getattr(program, "__name__", None) or type(copier.roots[0] if copier.roots else program).__name__
-    return replace(graph, name=name, batch_size=copier.batch_size or None)
+    images = detection.batch_size(next(iter((*args, *kwargs.values())), None), copier.roots)
+    return replace(graph, name=name, batch_size=(copier.batch_size if images is None else images) or None)
+
+
+def _with_skipped_saves(graph: Graph, paths: list[str]) -> Graph:
+    if not paths:
+        return graph
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    remark = (
+        f"The program saves or deletes files ({Path(paths[0]).name!r}{more}). That was skipped, so "
+        "your files are as they were, and a prediction leaves out the time that it takes."
+    )
+    return replace(graph, assumptions=(remark, *graph.assumptions))
 
 
 def _after_failure(attempt: _Attempt, error: Exception, recorder: Recorder) -> _Attempt | None:
@@ -149,6 +174,8 @@ def _after_failure(attempt: _Attempt, error: Exception, recorder: Recorder) -> _
         return replace(attempt, separate_host=False)
     if attempt.conditions_hold and recorder.data_dependent.guesses:
         return replace(attempt, conditions_hold=False)
+    if recorder.pretended_gpu:
+        return _Attempt(pretends_gpu=False)
     return None
 
 

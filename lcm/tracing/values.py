@@ -62,7 +62,7 @@ class _ValueRule(NamedTuple):
 
 
 def is_small(spec: TensorSpec) -> bool:
-    return spec.numel <= (MAX_FLOATS if "float" in spec.dtype else MAX_INTEGERS)
+    return spec.numel <= (MAX_FLOATS if "float" in spec.dtype or "complex" in spec.dtype else MAX_INTEGERS)
 
 
 def given(tensor: torch.Tensor, start_bytes: int, size_bytes: int) -> Contents:
@@ -83,6 +83,15 @@ def counting(spec: TensorSpec) -> torch.Tensor:
     return torch.arange(spec.shape[-1], device="cpu").expand(spec.shape) if spec.shape else constant(0)(spec)
 
 
+def boxes(spec: TensorSpec) -> torch.Tensor:
+    return torch.tensor([0, 0, 128, 128], device="cpu").expand(spec.shape)
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """What it was expanded from, which may be far smaller."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def follow(call: CallTemplate, inputs: list[Lease], outputs: list[Lease], conditions_hold: bool) -> None:
     """Give the storages that `call` fills their new thunks."""
     rule = call.value_rule = call.value_rule or _rule_of(call)
@@ -101,6 +110,9 @@ def follow(call: CallTemplate, inputs: list[Lease], outputs: list[Lease], condit
         return
     for index in call.op.mutates:
         inputs[index].contents = None
+    if call.op.name == "aten.uniform_" and _fills_storage(call.op.inputs[0], inputs[0]):
+        middle = (call.op.arg("from") + call.op.arg("to")) / 2
+        inputs[0].contents = assumed(call.op.inputs[0], constant(middle), "a random number is in mid-range")
     for index in rule.guesses:
         outputs[index].contents = assumed(call.op.outputs[index], *_guess(call, conditions_hold))
 
@@ -126,7 +138,7 @@ def check_indices(contents: Contents | None, indices: TensorSpec, table: TensorS
     known = evaluate(contents, indices) if indices.numel else None
     if known and not known.assumption:
         with internals.real_tensors():
-            least, greatest = map(int, known.tensor.aminmax())
+            least, greatest = map(int, without_repeats(known.tensor).aminmax())
         if least < 0 or greatest >= table.shape[0]:
             raise IndexError(f"an embedding of {table.shape[0]} rows got indices from {least} to {greatest}")
 
@@ -154,6 +166,15 @@ def _pending(goal: Thunk) -> list[Thunk] | None:
     return order
 
 
+def _fills_storage(spec: TensorSpec, lease: Lease) -> bool:
+    return is_small(spec) and spec.numel * spec.item_bytes == lease.allocation.size_bytes
+
+
+def _is_compact(spec: TensorSpec) -> bool:
+    """A few elements may still lie far apart."""
+    return is_small(spec) and spec.span_bytes <= _MAX_WORK
+
+
 def _rule_of(call: CallTemplate) -> _ValueRule:
     op = call.op
     new = [index for index, output in enumerate(call.outputs) if output.source is None]
@@ -163,12 +184,12 @@ def _rule_of(call: CallTemplate) -> _ValueRule:
     guessable = [
         index
         for index in new
-        if is_small(op.outputs[index])
+        if _is_compact(op.outputs[index])
         and ("float" not in op.outputs[index].dtype or op.name in ("aten.rand", "aten.rand_like"))
     ]
     return _ValueRule(
         targets=[*((True, index) for index in op.mutates), *((False, index) for index in new)],
-        computable=builtin and not call.schema.random and all(map(is_small, specs)),
+        computable=builtin and not call.schema.random and all(map(_is_compact, specs)),
         reads_inputs=reads,
         work=sum(spec.numel for spec in specs),
         guesses=guessable,

@@ -278,3 +278,19 @@ def test_a_rebuilt_step_keeps_its_kernels_and_an_ops_time_is_their_union(trace):
     (timed,) = rebuild(opened, opened.device)
     assert timed.kernels == (Kernel(0, "gemm", 0.04, 0.04), Kernel(0, "split-k", 0.02, 0.01))
     assert timed.op_times_ms == (lcm.read_trace(trace.path).device_time_ms.value,) == (0.05,)
+
+
+def test_ops_have_the_shapes_and_the_dtype_that_were_recorded(trace):
+    def op(name, start, types, shapes):
+        trace.op(name, start, runs=(start + 5, 4), **{"Input type": types, "Input Dims": shapes})
+
+    op("aten::addmm", 0, ["c10::Half"] * 3 + ["Scalar"] * 2, [[8], [2, 4], [4, 8], [], []])
+    op("aten::cat", 20, ["TensorList", "Scalar"], [[[2, 3], [5, 3]], []])
+    op("aten::_scaled_mm", 40, ["c10::Float8_e4m3fn", "float"], [[16, 32], []])
+    op("aten::relu", 60, ["float"], [["two", -1]])
+    assert [(op.shapes, op.dtype) for op in lcm.read_trace(trace.save()).ops] == [
+        (((8,), (2, 4), (4, 8)), "float16"),
+        (((2, 3), (5, 3)), None),
+        (((16, 32), ()), "float8_e4m3fn"),
+        ((), None),
+    ]

@@ -152,3 +152,34 @@ def test_tokens_are_routed_evenly_among_experts():
     assert tokens == [6, 3, 3, 3, 3]
     assert sum(node.sync for node in graph.nodes) == 4
     assert "balanced routing" in graph.assumptions[0]
+
+
+HUGE = 2**36
+
+
+@pytest.mark.parametrize(
+    ("program", "shapes"),
+    [
+        (torch.unique, [(HUGE,)]),
+        (lambda x: x.unique(return_inverse=True, return_counts=True), [(HUGE,)] * 3),
+        (lambda x: x.view(-1, 4).unique(dim=0, return_counts=True), [(HUGE // 4, 4), (HUGE // 4,)]),
+        (lambda x: x.to(torch.uint8).unique(), [(256,)]),
+        (torch.unique_consecutive, [(HUGE,)]),
+        (lambda x: x.bincount(minlength=7), [(7,)]),
+        (lambda x: torch.tensor([HUGE]).bincount(), [(HUGE + 1,)]),
+        (lambda x: x.repeat_interleave(x), [(HUGE,)]),
+        (lambda x: torch.tensor([HUGE, 2]).repeat_interleave(torch.tensor([HUGE, 2])), [(HUGE + 2,)]),
+        (lambda x: torch.ones(1).expand(HUGE).nonzero(), [(HUGE, 1)]),
+        (lambda x: torch.ones(1).expand(HUGE).unique(), [(2**32,)]),
+        (lambda x: x[: torch.ones(1).expand(HUGE).allclose(torch.ones(1).expand(HUGE)) + 1], [(2,)]),
+        (lambda x: x[: len(x.bfloat16().numpy()) // 2], [(HUGE // 2,)]),
+    ],
+)
+def test_nothing_is_computed_at_a_size_that_no_machine_holds(program, shapes):
+    graph = lcm.capture(program, torch.empty(HUGE, dtype=torch.int64, device="meta"), device="h100")
+    assert [spec.shape for _, spec in graph.outputs] == shapes
+
+
+def test_a_huge_list_is_refused():
+    with pytest.raises(lcm.LcmError, match="tolist"):
+        lcm.capture(lambda x: x.tolist(), torch.empty(HUGE, device="meta"), device="h100")

@@ -109,3 +109,15 @@ def test_flex_attention(compiled):
     graph = lcm.capture(program, q, device="a100", train=True)
     assert [node.phase for node in graph.nodes if kind_of(node.op) == "attention"] == ["forward", "backward"]
     assert graph.guessed and "flex_attention" in graph.assumptions[0]
+
+
+def test_a_trial_stops_before_a_large_result():
+    made = []
+
+    @torch.library.custom_op("lcm_test::distances", mutates_args=())
+    def distances(x: torch.Tensor) -> torch.Tensor:
+        made.append(len(x[:, None] - x))
+        return x.clone()
+
+    graph = lcm.capture(distances, torch.empty(2**14, device="meta"), device="h100")
+    assert (made, graph.guessed) == ([], True)

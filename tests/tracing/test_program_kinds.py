@@ -269,6 +269,33 @@ def test_remarks_on_a_training_step():
     assert not graph.guessed
 
 
+@pytest.mark.parametrize(("device", "dtype"), [("h100", "float16"), ("cpu", "float32")])
+def test_the_program_is_told_that_its_gpu_is_available(device, dtype):
+    model = nn.Linear(8, 8)
+
+    def step(x):
+        where = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        with torch.autocast(where.type, enabled=where.type == "cuda"):
+            return model.to(where)(x.to(where) + torch.ones(8, device=where))
+
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("The program finds this machine's own GPU.")
+    graph = lcm.capture(step, torch.ones(2, 8), device=device)
+    assert (graph.outputs[0][1].dtype, graph.outputs[0][1].host, graph.assumptions) == (dtype, False, ())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="It is about a machine without a GPU.")
+def test_a_program_that_then_needs_the_driver_takes_its_other_path():
+    def step(x):
+        if torch.cuda.is_available():
+            torch.cuda.Event().record()
+        return x + 1
+
+    graph = lcm.capture(step, X, device="h100")
+    assert names(graph) == ["add"]
+    assert "needs a real GPU" in graph.assumptions[0]
+
+
 def test_torchs_numeric_settings_are_recorded():
     def recorded(matmul_tf32, cudnn_tf32, benchmark):
         torch.backends.cuda.matmul.allow_tf32 = matmul_tf32

@@ -1,17 +1,19 @@
 """Finding an op's results: by its rule, as a pointwise or in-place op, or by its meta kernel."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 
 from lcm.graph import TensorSpec
-from lcm.tracing import layouts
+from lcm.tracing import internals, layouts
 from lcm.tracing.layouts import DTYPE_NAMES, DTYPES
-from lcm.tracing.schema import Schema
+from lcm.tracing.schema import Schema, read_schema
 from lcm.tracing.shapes.registry import RULES, check
 
+_MAX_TRIAL_BYTES = 2**26
 _SCALAR = TensorSpec((), (), "float32")
 # Their kernels hand the first two operands to TensorIterator in the other order.
 _SWAPPED = frozenset({"aten.threshold_backward", "aten.leaky_relu_backward", "aten.rsub"})
@@ -35,12 +37,40 @@ def infer(schema: Schema, arguments: dict[str, Any], cuda: bool) -> Any:
 
 def run_for_real(schema: Schema, arguments: dict[str, Any]) -> Any:
     """The last resort for an op without a meta kernel: its results on zeros, on the CPU."""
+    specs: list[TensorSpec] = []
+    map_leaves(specs.append, TensorSpec, list(arguments.values()))
+    if sum(spec.span_bytes for spec in specs) > _MAX_TRIAL_BYTES:
+        raise NotImplementedError("its inputs are too large for a trial")
 
     def zeros(spec: TensorSpec) -> torch.Tensor:
         flat = torch.zeros(spec.span_bytes // spec.item_bytes, dtype=DTYPES[spec.dtype], device="cpu")
         return flat.as_strided(spec.shape, spec.strides, spec.offset)
 
-    return _run(schema, arguments, zeros, "cpu")
+    tensors = {name: map_leaves(zeros, TensorSpec, value) for name, value in arguments.items()}
+    with internals.intercepting(_Trial(schema.func)):
+        return map_leaves(layouts.spec_of, torch.Tensor, schema.call(tensors, "cpu"))
+
+
+class _Trial:
+    """A dispatch mode that stops an op's kernel before it makes a large tensor."""
+
+    def __init__(self, func: internals.Overload) -> None:
+        self._func = func
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        specs: list[TensorSpec] = []
+        if func is self._func or func.namespace != "aten":
+            with internals.intercepting(self):
+                return internals.call_cpu_kernel(func, *args, **kwargs)
+        schema = read_schema(func)
+        with suppress(RuntimeError):  # It has no meta kernel either.
+            given = schema.bind(args, kwargs).items()
+            arguments = {name: map_leaves(layouts.spec_of, torch.Tensor, value) for name, value in given}
+            map_leaves(specs.append, TensorSpec, _run(schema, arguments, _on_meta, "meta"))
+        if sum(spec.span_bytes for spec in specs) > 4 * _MAX_TRIAL_BYTES:
+            raise NotImplementedError("its results are too large for a trial")
+        return func(*args, **kwargs)
 
 
 def map_leaves(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
