@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
@@ -171,7 +171,7 @@ def _run_task(
 
     budget_ms = OP_BUDGET_MS if job.task == "op" else STEP_BUDGET_MS
     timer = Timer(backend, job.sampling, budget_ms, end, job.threads)
-    with _as_traced(job), writes_diverted():
+    with _as_traced(job), writes_diverted() if live else nullcontext():
         work = live(graph, backend.device) if live else Replay(graph, backend.device)
         if job.task in ("warm", "kernels"):
             work.reset()

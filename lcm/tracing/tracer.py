@@ -133,8 +133,8 @@ def _record(
     if not attempt.pretends_gpu:
         recorder.pretends_gpu = False
         recorder.tape.note(
-            "The program needs a real GPU once torch.cuda.is_available() is true, so lcm traced the path that "
-            "it takes without one."
+            "The program needs a real GPU once torch.cuda.is_available() is true, so lcm traced the path "
+            "that it takes without one."
         )
     copier = StandInCopier(recorder)
     recorder.on_unknown_module = copier.lend

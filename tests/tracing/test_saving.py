@@ -241,7 +241,9 @@ def test_temporary_files_are_no_saves_and_are_gone_afterwards(folder):
 
 def test_logs_and_other_threads_write_for_real(tmp_path):
     go, done = threading.Event(), threading.Event()
-    threading.Thread(target=lambda: (go.wait(), (tmp_path / "other").write_text("real"), done.set())).start()
+    threading.Thread(
+        target=lambda: (go.wait(20), (tmp_path / "other").write_text("real"), done.set())
+    ).start()
     with ThreadPoolExecutor(1) as pool:
         with writes_diverted():
             handler = logging.FileHandler(tmp_path / "log")
@@ -249,7 +251,7 @@ def test_logs_and_other_threads_write_for_real(tmp_path):
             handler.close()
             pool.submit((tmp_path / "task").write_text, "skipped").result()
             go.set()
-            done.wait()
+            done.wait(20)
         pool.submit((tmp_path / "later").write_text, "real").result()
     written = {path.name: path.read_text().strip() for path in tmp_path.iterdir()}
     assert written == dict.fromkeys(["other", "log", "later"], "real")
@@ -259,7 +261,7 @@ def test_a_thread_that_outlives_the_trace_stays_diverted_and_warns(folder):
     go, threads = threading.Event(), []
 
     def step(x):
-        threads.append(threading.Thread(target=lambda: (go.wait(), torch.save(x, "best"))))
+        threads.append(threading.Thread(target=lambda: (go.wait(20), torch.save(x, "best"))))
         threads[-1].start()
         return x + 1
 

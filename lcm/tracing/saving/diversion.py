@@ -143,7 +143,7 @@ def _is_housekeeping() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame:
         module, code = f"{frame.f_globals.get('__name__')}.", frame.f_code
-        if module != f"{__name__}.":
+        if not module.startswith(f"{__package__}."):
             if not code.co_filename.startswith((*LIBRARIES, "<frozen")) or module.startswith("lcm."):
                 return False
             if module.startswith(_HOUSEKEEPERS) or (code.co_name == "<module>" and module != "__main__."):
