@@ -74,6 +74,7 @@ def _total(tensor: torch.Tensor, add_up: Callable[[torch.Tensor], torch.Tensor])
 
 def _all_distinct(name: str, arguments: dict[str, Any], source: TensorSpec) -> tuple[TensorSpec, ...]:
     """The results of a `unique` that finds as many values as there can be."""
+    inverse: tuple[int, ...]
     if (dim := arguments.get("dim")) is not None:
         count, shape, inverse = source.shape[dim], source.shape, (source.shape[dim],)
     else:

@@ -43,8 +43,8 @@ def set_flags(**precisions):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda: set_flags(all="tf32"), (True, True)),
-        (lambda: set_flags(all="tf32", cudnn="ieee", conv="none"), (False, False)),
+        (lambda: set_flags(all="tf32", matmul="none"), (True, True)),
+        (lambda: set_flags(all="tf32", cudnn="ieee", matmul="none", conv="none"), (False, False)),
         (lambda: set_flags(matmul="tf32", conv="ieee"), (True, False)),
         (lambda: torch.set_float32_matmul_precision("medium"), (True, True)),
         (lambda: (torch.set_float32_matmul_precision("high"), set_flags(matmul="ieee")), (False, True)),

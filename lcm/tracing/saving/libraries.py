@@ -20,7 +20,7 @@ def is_users_file(overlay: Overlay, value: Any) -> bool:
     """Whether it is a file on disk that was opened for writing outside the overlay."""
     if not isinstance(value, io.IOBase) or value.closed or not value.writable():
         return False
-    name = getattr(value, "name", None)
+    name: Any = getattr(value, "name", None)
     if not is_path(name) or overlay.owns(os.fsdecode(name)) or os.fsdecode(name).startswith("<std"):
         return False
     return stat.S_ISREG(os.fstat(value.fileno()).st_mode)

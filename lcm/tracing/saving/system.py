@@ -80,7 +80,7 @@ def _listdir(overlay: Overlay, call: Function, path: Any = None) -> Any:
     return overlay.names_in(folder if overlay.covers(folder) else os.path.realpath(folder))
 
 
-class _Entry:
+class _DirEntry:
     """An ``os.DirEntry``, which Python code cannot make."""
 
     def __init__(self, path: str, shown: str, is_link: bool) -> None:
@@ -105,18 +105,18 @@ class _Entry:
         return os.stat(self._shown, follow_symlinks=follow_symlinks)
 
 
-class _Entries(suppress):
-    def __init__(self, entries: list[_Entry]) -> None:
+class _DirEntries(suppress):
+    def __init__(self, entries: list[_DirEntry]) -> None:
         super().__init__()
         self._entries = iter(entries)
 
     def __enter__(self) -> Any:
         return self
 
-    def __iter__(self) -> Iterator[_Entry]:
+    def __iter__(self) -> Iterator[_DirEntry]:
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def close(self) -> None:
@@ -131,9 +131,9 @@ def _scandir(overlay: Overlay, call: Function, path: Any = None) -> Any:
     for name in _listdir(overlay, os.listdir, path):
         shown = overlay.to_read(overlay.locate(os.path.join(folder, name)))
         entries.append(
-            _Entry(os.path.join(prefix, name), shown, os.path.islink(shown) and not overlay.owns(shown))
+            _DirEntry(os.path.join(prefix, name), shown, os.path.islink(shown) and not overlay.owns(shown))
         )
-    return _Entries(entries)
+    return _DirEntries(entries)
 
 
 def _fail(code: int, path: Any) -> OSError:
