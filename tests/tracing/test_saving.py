@@ -159,6 +159,15 @@ def test_save_pretrained_keeps_the_old_shards(folder):
     assert "That was skipped" in graph.assumptions[0]
 
 
+def test_tables_that_compiled_code_writes(folder):
+    pandas, parquet = pytest.importorskip("pandas"), pytest.importorskip("pyarrow.parquet")
+    with writes_diverted():
+        pandas.DataFrame({"loss": [1.0]}).to_parquet("best")
+        with open("best", "rb") as file:
+            parquet.write_table(parquet.read_table(file), "best.npy")
+        assert Path("best.npy").read_bytes().startswith(b"PAR1")
+
+
 def test_a_file_that_was_open_before(folder):
     model = nn.Linear(8, 8)
     with open("best", "ab") as file, open("best.npy", "r+b") as other:

@@ -121,6 +121,7 @@ WRITERS: dict[str, Function] = {
     ),
     **dict.fromkeys(["safetensors.torch:_flatten", "safetensors.torch:_flatten_as_ptr"], _with_data),
     "h5py:File.__init__": _hdf5,
+    "pandas.io.parquet:to_parquet": _saver(1, "path"),
     "pyarrow.parquet:ParquetWriter.__init__": _saver(1, "where"),
     "pyarrow.feather:write_feather": _saver(1, "dest"),
     "cv2:imwrite": _saver(0, "filename"),
