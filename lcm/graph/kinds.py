@@ -121,6 +121,11 @@ def base_name(name: str) -> str:
     return name.removeprefix("aten.").strip("_") if name.startswith("aten.") else name
 
 
+def torch_name(name: str) -> str:
+    """The name that torch runs the op under."""
+    return name.replace(NATIVE_CONVOLUTION, "aten.convolution")
+
+
 def kind_of(op: Op) -> Kind:
     """ "view" covers every op that launches no kernel: views, bare allocations, host and empty ops."""
     kind, builtin = _kind_of_name(op.name), op.name.startswith("aten.")

@@ -106,3 +106,17 @@ def test_the_compile_mode_and_the_allocators_setting_are_flags(cli, program):
         True,
     )
     assert cli("predict", program, "-d", "h100", "--compile-mode", "fast").code == 1
+
+
+def test_a_program_that_saves_as_it_is_built_replaces_no_file(cli, tmp_path):
+    checkpoint, script = tmp_path / "best.pt", tmp_path / "saving.py"
+    checkpoint.write_bytes(b"trained")
+    script.write_text(f"""
+import torch
+def build():
+    model = torch.nn.Linear(8, 8, device="meta")
+    torch.save(model.state_dict(), {str(checkpoint)!r})
+    return model, (torch.ones(2, 8),)
+""")
+    assert cli("predict", f"{script}:build", "-d", "h100").code == 0
+    assert checkpoint.read_bytes() == b"trained"

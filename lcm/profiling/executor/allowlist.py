@@ -32,14 +32,14 @@ def refusal(ops: Iterable[Op], *, trusted: bool, allow_ops: Collection[str] = ()
 
 
 def _refusal(op: Op, trusted: bool, allowed: set[str]) -> str | None:
-    namespace = op.name.partition(".")[0]
+    namespace = kinds.torch_name(op.name).partition(".")[0]
     if op.name.startswith(kinds.COLLECTIVE_PREFIX):
         return f"{op.name} needs several devices, and lcm measures one. Predict it instead."
     if op.name == kinds.KERNEL:
         runs = isinstance(op.arg("einsum"), str)
         return None if runs else "A kernel given as FLOPs and bytes has nothing to run. Predict it instead."
     if namespace == "aten":
-        if _only_computes(op.name, op.overload):
+        if _only_computes(kinds.torch_name(op.name), op.overload):
             return None
         return f"{op.name} is not on the allowlist of this torch's ops that only compute, so it is not run."
     opted_in = op.name in allowed or namespace in allowed
@@ -63,7 +63,7 @@ def called(ops: Iterable[Op]) -> Iterator[Op]:
 
 
 def is_custom(op: Op) -> bool:
-    return not op.name.startswith("aten.") and op.name != kinds.KERNEL
+    return not kinds.torch_name(op.name).startswith("aten.") and op.name != kinds.KERNEL
 
 
 @cache

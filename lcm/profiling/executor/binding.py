@@ -1,7 +1,8 @@
 """From an op's description to a function that can be called with tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def bind(op: Op, device: torch.device) -> BoundOp:
     if op.name == kinds.KERNEL:
         equation = op.arg("einsum")
         return lambda inputs: torch.einsum(equation, *inputs)
+    if op.name.startswith(kinds.NATIVE_CONVOLUTION):
+        return partial(_without_cudnn, bind(replace(op, name=kinds.torch_name(op.name)), device))
     function = overload_of(op.name, op.overload)
     assert function is not None, "the allowlist refuses an op that is not defined"
     if kinds.base_name(op.name).startswith("assert"):  # It need not hold for synthetic values.
@@ -54,9 +57,17 @@ def bind(op: Op, device: torch.device) -> BoundOp:
     return call_with
 
 
+def _without_cudnn(call: BoundOp, inputs: Sequence[Tensor]) -> Any:
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return call(inputs)
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def overload_of(name: str, overload: str) -> Overload | None:
     """The op of this name in this process."""
-    namespace, _, short_name = name.partition(".")
+    namespace, _, short_name = kinds.torch_name(name).partition(".")
     try:
         found = getattr(getattr(getattr(torch.ops, namespace), short_name), overload)
     except (AttributeError, RuntimeError):

@@ -10,14 +10,16 @@ from types import ModuleType
 
 from lcm.errors import LcmError, unknown
 from lcm.tracing.options import read_arguments
+from lcm.tracing.saving import writes_diverted
 from lcm.workloads.programs.adapting import adapted, any_loss
 from lcm.workloads.programs.program import Build, Program
 
 _SIZES = ("batch", "seq", "context", "image_size")
 
 
+@writes_diverted()
 def load(file: str, name: str, build: Build) -> Program:
-    """The function is given those of the sizes that it has parameters for."""
+    """The function is given those of the sizes that it has parameters for. What it saves is dropped."""
     module = _imported(Path(file))
     if not callable(function := getattr(module, name, None)):
         own = [
