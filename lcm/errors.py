@@ -5,9 +5,15 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from lcm.text import printable
+
 
 class LcmError(Exception):
     """Something is wrong with the request. The message is one line: the cause, and what to do next."""
+
+    def __str__(self) -> str:
+        """A message may quote a file, which must not steer the terminal."""
+        return printable(" ".join(super().__str__().splitlines()))
 
 
 def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> LcmError:
@@ -26,7 +32,7 @@ def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> LcmEr
 def first_line(error: BaseException) -> str:
     """Another library's exception, cut to what fits in a one-line message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return printable(lines[0][:300]) if lines else type(error).__name__
 
 
 def require(module: str, extra: str | None = None) -> ModuleType:

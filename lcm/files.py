@@ -1,21 +1,34 @@
 """Reading and writing users' files: atomic writes, bounded reads and format versions."""
 
+import dataclasses
 import gzip
 import json
 import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
 import tomllib
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lcm.errors import LcmError, first_line
+from lcm.ram import needing
 
 PathLike = str | os.PathLike[str]
 
 _GZIP_MAGIC = b"\x1f\x8b"
+# The least memory that each mark of JSON stands for, once parsed. A key is shared, so a colon takes it back.
+_PARSED_BYTES = {b"{": 64, b"[": 56, b",": 8, b".": 24, b'"': 25, b":": -50}
+_MOST_GROWTH = 16
+"""Parsed, a graph or a trace takes up to ten times its size, and a file of empty lists over twenty."""
+# tomllib takes time and memory in the square of a key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 
 def cache_dir() -> Path:
@@ -27,17 +40,74 @@ def cache_dir() -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path to write. It replaces `path` only if the block ends without an error."""
-    target = Path(path)
-    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.tmp"
+    """Yield a temporary path to write. Its content reaches `path` only if the block ends without an error.
+
+    A file is replaced atomically, behind any links, and keeps its mode. A stream is written into.
+    """
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        with (_streaming if is_stream(path) else _renaming)(Path(path)) as draft:
+            yield draft
+    except BrokenPipeError:
+        raise  # Its reader has had enough, as `head` does.
+    except OSError as error:
+        raise LcmError(f"Cannot write {path}: {error.strerror or first_line(error)}.") from error
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether it is a pipe, a device or an open descriptor such as /dev/stdout, which cannot be replaced."""
+    try:
+        mode = Path(path).stat().st_mode
+    except FileNotFoundError:
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) or descriptor_of(path) is not None
+
+
+def descriptor_of(path: PathLike) -> int | None:
+    """The open descriptor that a path leads to, as /dev/stdout does to 1."""
+    link, descriptors = Path(path), Path("/dev/fd").resolve()
+    while link.exists():
+        if link.parent.resolve() == descriptors and link.name.isdigit():
+            return int(link.name)
+        if not link.is_symlink():
+            break
+        link = link.parent / link.readlink()
+    return None
+
+
+@contextmanager
+def _streaming(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield (draft := Path(folder, "draft"))
+        # Opening a redirected /dev/stdout anew would empty its file, and write over what is printed later.
+        descriptor = descriptor_of(path)
+        if descriptor == 1:
+            sys.stdout.flush()
+        with (
+            draft.open("rb") as written,
+            path.open("wb") if descriptor is None else os.fdopen(descriptor, "wb", closefd=False) as stream,
+        ):
+            shutil.copyfileobj(written, stream)
+
+
+@contextmanager
+def _renaming(path: Path) -> Iterator[Path]:
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.parent / f".{target.name[:40]}.{uuid.uuid4().hex[:8]}.tmp"
+    old = target.stat() if target.exists() else None
+    try:
+        draft.touch(0o600 if old else 0o666, exist_ok=False)
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
+        if old:
+            # Only root may give a file away, and Windows and some mounts have no owners or modes.
+            for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                with suppress(OSError, AttributeError):
+                    os.chown(draft, *owner)
+            with suppress(OSError):
+                draft.chmod(stat.S_IMODE(old.st_mode))
         draft.replace(target)
-    except OSError as error:
-        raise LcmError(f"Cannot write {target}: {error.strerror or first_line(error)}.") from error
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -63,15 +133,41 @@ def read_bytes(path: PathLike, what: str, limit_bytes: int) -> bytes:
     return content
 
 
-def read_json(path: PathLike, what: str, limit_bytes: int) -> Any:
-    """A JSON file, plain or gzipped, in any Unicode encoding."""
-    content = read_bytes(path, what, limit_bytes)
+def read_json(
+    path: PathLike, what: str, limit_bytes: int, compact: Callable[[dict[str, Any]], Any] | None = None
+) -> Any:
+    """A JSON file, plain or gzipped, in any Unicode encoding. `compact` replaces each object once read."""
+    subject = f"The {what} {path}"
+    with needing(0, subject):
+        content = read_bytes(path, what, limit_bytes)
+    need_bytes = _parsed_bytes(content)
+    if need_bytes > _MOST_GROWTH * limit_bytes:
+        raise LcmError(
+            f"{subject} is no {what}: its values would take {need_bytes / 2**30:,.1f} GiB of memory."
+        )
     try:
-        return json.loads(content)
+        with needing(need_bytes, subject):
+            text = content.decode(json.detect_encoding(content), "surrogatepass")
+            del content
+            return json.loads(text, object_hook=compact)
     except RecursionError:
-        raise LcmError(f"The {what} {path} is nested too deeply to be a {what}.") from None
+        raise LcmError(f"{subject} is nested too deeply to be a {what}.") from None
     except ValueError as error:
-        raise LcmError(f"The {what} {path} is cut off, damaged or not JSON: {first_line(error)}.") from error
+        raise LcmError(f"{subject} is cut off, damaged or not JSON: {first_line(error)}.") from error
+
+
+def _parsed_bytes(content: bytes) -> int:
+    """An estimate from a sixteenth of the file, made only if that is large enough to matter."""
+    if len(content) < 2**24:
+        return 0
+    sample = b"".join(content[start : start + 2**12] for start in range(0, len(content), 2**16))
+    return 16 * sum(sample.count(mark) * size for mark, size in _PARSED_BYTES.items())
+
+
+def known_fields(record_type: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop unknown fields, which a later release may add without raising the format's version."""
+    names = {field.name for field in dataclasses.fields(record_type)}
+    return {name: value for name, value in values.items() if name in names}
 
 
 def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +177,10 @@ def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
 
 def read_toml(path: PathLike, what: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_bytes(path, what, 2**20).decode("utf-8-sig"))
+        text = read_bytes(path, what, 2**20).decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise LcmError(f"The {what} {path} has a key of over 32 dotted parts, which no {what} has.")
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise LcmError(f"The {what} {path} is not TOML in UTF-8: {first_line(error)}.") from error
 
@@ -89,7 +188,7 @@ def read_toml(path: PathLike, what: str) -> dict[str, Any]:
 def check_version(found: object, newest: int, what: str, path: PathLike) -> int:
     """The file's format version, if this release can read it."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise LcmError(f"The {what} {path} is damaged: its format version is {found!r}.")
+        raise LcmError(f"The {what} {path} is damaged: its format version is {found!r:.40}.")
     if found > newest:
         raise LcmError(
             f"The {what} {path} has format version {found}, and this lcm reads up to {newest}. Upgrade lcm."

@@ -28,12 +28,13 @@ def precision_of(work: Work, device: DeviceSpec, step: Step) -> str:
 def peak_flops_per_ms(device: DeviceSpec, precision: str) -> float:
     """The device's rate for matrix products. Without a unit for the precision, the next best one runs it."""
     fp8 = device.fp8_tflops or device.fp16_tflops
+    fp4_gain = 3 if device.compute_capability == (10, 3) else 2
     rates = {
         "tf32": device.tf32_tflops,
         "fp16": device.fp16_tflops,
         "bf16": device.bf16_tflops,
         "fp8": fp8,
-        "fp4": 2 * fp8 if fp8 and (device.compute_capability or (0, 0)) >= (10, 0) else fp8,
+        "fp4": fp4_gain * fp8 if fp8 and (device.compute_capability or (0, 0)) >= (10, 0) else fp8,
         "int8": device.int8_tops,
         "fp64": device.fp64_tflops or device.fp32_tflops / (2 if device.kind == "cpu" else 64),
     }

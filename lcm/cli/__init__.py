@@ -15,6 +15,7 @@ import typer
 import lcm
 from lcm.cli.options import with_option_groups
 from lcm.errors import LcmError, first_line
+from lcm.text import printable
 
 # The module of each name defines `command`: a function, or a Typer if it has subcommands.
 COMMANDS = (
@@ -62,11 +63,11 @@ def run(arguments: Sequence[str]) -> int:
         if os.environ.get("LCM_DEBUG"):
             raise
         code, message = _explain(error)
-        print("lcm:", *message.split(), file=sys.stderr)
+        print("lcm:", *map(printable, message.split()), file=sys.stderr)
     if code == INTERRUPTED:
         print("lcm: Interrupted.", file=sys.stderr)
     if isinstance(code, str):
-        print("lcm:", code, file=sys.stderr)
+        print("lcm:", *map(printable, code.split()), file=sys.stderr)
         return FAILED
     return code or 0
 

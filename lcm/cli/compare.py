@@ -1,6 +1,7 @@
 """`lcm compare`: one program on several GPUs."""
 
 import json
+import re
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -44,7 +45,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare one program across GPUs: time, throughput, fit, and the hours and money for a job."""
-    hourly = dict(map(_price, _listed(prices or [])))
+    hourly = _prices(prices or [])
     if largest and getattr(options, largest) is not None:
         raise LcmError(f"--largest {largest} finds the size, so leave out --{largest}.")
 
@@ -76,6 +77,16 @@ def command(
 
 def _listed(values: list[str]) -> list[str]:
     return [part.strip() for value in values for part in value.split(",") if part.strip()]
+
+
+def _prices(values: list[str]) -> dict[str, float]:
+    for value in values:
+        # A comma also parts one price from the next, as in 3090=1,4090=2.
+        if re.search(r"\d,\d[^=,]*(,|$)", value):
+            raise LcmError(
+                f"Write the price in {value!r} with a decimal point and no comma, as in h100=2.50."
+            )
+    return dict(map(_price, _listed(values)))
 
 
 def _price(text: str) -> tuple[str, float]:

@@ -31,7 +31,17 @@ class OutputOptions:
             if path is not None:
                 write(path)
         # typer.echo drops the styles if stdout is no terminal.
-        typer.echo(cost.to_json() if self.as_json else summarise(cost).text(_bold))
+        if self.as_json:
+            typer.echo(cost.to_json())
+        else:
+            typer.echo(summarise(cost).text(_bold), err=any(is_stdout(path) for path, _ in files))
+
+
+def is_stdout(path: Path | None) -> bool:
+    """If a file goes there, what is meant for people goes to stderr, so that the file stays whole."""
+    from lcm.files import descriptor_of
+
+    return path is not None and descriptor_of(path) == 1
 
 
 def _bold(text: str) -> str:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +14,9 @@ from typer import Argument, Option
 
 from lcm.cli.measure import named_program
 from lcm.cli.options import AllowOpsOption, DeviceOption, ProgramOptions, StoreOption, store_path
+from lcm.cli.output import is_stdout
 from lcm.errors import LcmError
+from lcm.files import is_stream
 
 if TYPE_CHECKING:
     from lcm.campaign.budget import TimeBudget
@@ -62,7 +64,7 @@ def command(
         raise LcmError("--workers counts Ray's workers. Add --ray ADDRESS, or leave it out.")
     if (path := store_path(store)) is None:
         raise LcmError("A campaign is run for what it stores. Give --store a file.")
-    if export and export.exists():
+    if export and export.exists() and not is_stream(export):
         raise LcmError(f"{export} exists already. Name another file, or delete that one first.")
 
     from lcm.campaign.budget import TimeBudget
@@ -106,10 +108,13 @@ def command(
         _progress(budget) as report,
     ):
         tally = Campaign(source, kept, budget, report).run(runners)
-    print(f"Measured {tally.ops:,} ops and {tally.graphs:,} graphs. {kept.path} holds {len(kept):,} records.")
-    _summarise(tally, skipped)
+    words = sys.stderr if is_stdout(export) else sys.stdout
+    with redirect_stdout(words):
+        measured = f"{tally.ops:,} ops and {tally.graphs:,} graphs"
+        print(f"Measured {measured}. {kept.path} holds {len(kept):,} records.")
+        _summarise(tally, skipped)
     if export:
-        print("Wrote", ", ".join(map(str, parquet.export(kept, export))))
+        print("Wrote", ", ".join(map(str, parquet.export(kept, export))), file=words)
 
 
 def _summarise(tally: "Tally", skipped: Counter[str]) -> None:

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from lcm.cli.options import JsonOption, StoreOption, store_path, with_option_groups
+from lcm.cli.output import is_stdout
 from lcm.errors import LcmError, unknown
 
 if TYPE_CHECKING:
@@ -145,7 +146,8 @@ def export(
     from lcm.store import parquet
 
     records = list(_open(context, store, must_exist=True).records(**filters.arguments()))
-    print(f"Wrote {_records(len(records))} to {', '.join(map(str, parquet.export(records, path)))}.")
+    parts = ", ".join(map(str, parquet.export(records, path)))
+    typer.echo(f"Wrote {_records(len(records))} to {parts}.", err=is_stdout(path))
 
 
 def _open(context: typer.Context, option: str | None, must_exist: bool = False) -> "Store":

@@ -98,8 +98,6 @@ def command(
             file=sys.stderr,
         )
         start = shipped()
-    # By default mlflow retries a dead server for minutes.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
     tracker = (
         MlflowTracker(lambda message: print("lcm:", message, file=sys.stderr)) if tracking else Tracker()

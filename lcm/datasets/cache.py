@@ -16,8 +16,8 @@ from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find
 from lcm.errors import LcmError, first_line, unknown
 from lcm.files import PathLike, cache_dir, check_version, replacing
-from lcm.graph import Graph, Step, Target
-from lcm.graph.format import op_from_document
+from lcm.graph import Graph, Target
+from lcm.graph.format import op_from_document, step_from_document
 from lcm.graph.graph import graph_of
 from lcm.graph.op import to_json
 from lcm.store.rows import spec_from_json
@@ -126,7 +126,7 @@ def _read(path: Path, ops_per_table: int | None, seed: int) -> pa.Table:
 def _labels(
     root: Path, source: str, table: str, rows: pa.Table, graph_of_text: Callable[[str, str], Graph]
 ) -> Iterable[Label]:
-    device_of, step_of = cache(_device), cache(lambda text: Step(**json.loads(text)))
+    device_of, step_of = cache(_device), cache(lambda text: step_from_document(json.loads(text)))
     plain = zip(*(rows[name].to_pylist() for name in _PLAIN_FIELDS), strict=True)
     texts = zip(*(rows[name].to_pylist() for name in _TEXT_FIELDS), strict=True)
     for values, (device_text, step, op, graph, times, host_times, workspaces) in zip(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, read_toml
 
 VERSION = 1
+_MOST_FILES = 100_000
 SHIPPED = Path(__file__).with_name("manifest.toml")
 """It lies in the package so that a wheel has it. data/manifest.toml is a link to it."""
 
@@ -60,7 +62,7 @@ def load_manifest(path: PathLike | None = None) -> Manifest:
         splits = document["splits"]
         lists = (tuple(splits.get(name, ())) for name in ("left_out_gpus", "tuned_on", "test_families"))
         return Manifest(sources, int(splits["folds"]), int(splits["seed"]), *lists)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise LcmError(f"The manifest {path} is damaged: {cause}. Compare it with {SHIPPED}.") from error
 
@@ -70,7 +72,9 @@ def _source(
 ) -> PublicSource:
     if any(isinstance(patterns, str) for patterns in (files, train, test)):
         raise TypeError("files, train and test must be lists")
-    paths = tuple(path for pattern in files for path in _expand(pattern))
+    paths = tuple(islice((path for pattern in files for path in _expand(pattern)), _MOST_FILES + 1))
+    if len(paths) > _MOST_FILES:
+        raise ValueError(f"its patterns stand for over {_MOST_FILES:,} files")
     for path in map(PurePosixPath, paths):
         if path.is_absolute() or ".." in path.parts:
             raise ValueError(f"the file {path} lies outside its repository")

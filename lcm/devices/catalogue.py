@@ -19,9 +19,27 @@ _OPTIONAL = (
     *("power_w", "link_gb_s"),
 )
 _FIELDS = ("version", "name", "aliases", "compute_capability", "inline_ecc", *_REQUIRED, *_OPTIONAL)
-# Wider than any GPU, yet narrow enough to catch GiB for MiB, or bytes for GB.
-_SANE = {"memory_mib": (512, 2**24), "memory_bandwidth_gb_s": (10, 10**6), "cache_mib": (0.1, 10**4)}
+# Wider than any GPU, yet narrow enough to catch GiB for MiB, bytes for GB, or CUDA cores for processors.
+_SANE = {
+    "memory_mib": (512, 4 * 10**6),
+    "memory_bandwidth_gb_s": (10, 10**5),
+    "cache_mib": (0.1, 1000),
+    "processors": (1, 1000),
+    "power_w": (2, 10**4),
+    "link_gb_s": (0.95, 10**4),
+}
 _SANE_OTHERWISE = (0.01, 10**6)
+# The same for a field as a multiple of another, since the rates of real GPUs span more than a unit's 1,000.
+_SANE_RATIOS = {
+    ("fp32_tflops", "processors"): (0.01, 8),
+    **{
+        (rate, "fp32_tflops"): (0.25, 300)
+        for rate in ("tf32_tflops", "bf16_tflops", "fp8_tflops", "int8_tops")
+    },
+    ("fp16_tflops", "fp32_tflops"): (1 / 65, 300),  # Most Pascal cards run it at 1/64.
+    ("fp64_tflops", "fp32_tflops"): (1 / 300, 8),
+    ("cache_mib", "memory_mib"): (0, 1 / 16),
+}
 
 
 @cache
@@ -33,6 +51,11 @@ def catalogue() -> tuple[DeviceSpec, ...]:
 def find(name: str) -> DeviceSpec | None:
     """The catalogue's entry for a short name, an alias or the driver's name."""
     return _by_name().get(normalise(name))
+
+
+def sizes_of(spec: DeviceSpec) -> list[DeviceSpec]:
+    """The entries that the driver calls by this one's name. They differ in memory, and some in more."""
+    return [each for each in catalogue() if re.fullmatch(rf"{re.escape(spec.name)}( \d+GB)?", each.name)]
 
 
 def normalise(name: str) -> str:
@@ -69,12 +92,7 @@ def _spec(short_name: str, table: dict[str, Any]) -> DeviceSpec:
     if not isinstance(name := table["name"], str) or not name.strip():
         raise LcmError(f'name must be the driver\'s name for the GPU, such as "NVIDIA L4", not {name!r}.')
     numbers = {key: table[key] for key in (*_REQUIRED, *_OPTIONAL) if key in table}
-    for key, value in numbers.items():
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise LcmError(f"{key} must be a number above 0, not {value!r}.")
-        least, most = _SANE.get(key, _SANE_OTHERWISE)
-        if not least <= value <= most:
-            raise LcmError(f"No GPU has {key} = {value:g}. Give it in the unit that its name ends with.")
+    _check_numbers(numbers)
     capability = re.fullmatch(r"([3-9]|1\d)(?:\.(\d))?", str(table["compute_capability"]))
     if not capability:
         raise LcmError(f'compute_capability must look like "8.9", not {table["compute_capability"]!r}.')
@@ -94,3 +112,22 @@ def _spec(short_name: str, table: dict[str, Any]) -> DeviceSpec:
         inline_ecc=inline_ecc,
         **numbers,
     )
+
+
+def _check_numbers(numbers: dict[str, Any]) -> None:
+    for key, value in numbers.items():
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise LcmError(f"{key} must be a number above 0, not {value!r:.40}.")
+        least, most = _SANE.get(key, _SANE_OTHERWISE)
+        if not least <= value <= most:
+            raise LcmError(f"No GPU has {key} = {value!r:.20}. {_advice(key)}")
+    for (key, other), (least, most) in _SANE_RATIOS.items():
+        if key in numbers and not least <= numbers[key] / numbers[other] <= most:
+            raise LcmError(
+                f"No GPU has {key} = {numbers[key]:g} with {other} = {numbers[other]:g}. {_advice(key, other)}"
+            )
+
+
+def _advice(*keys: str) -> str:
+    cores = " processors counts streaming multiprocessors, not CUDA cores." * ("processors" in keys)
+    return f"Give each number in the unit that its name ends with.{cores}"

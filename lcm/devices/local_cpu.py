@@ -14,10 +14,11 @@ from functools import cache
 from itertools import cycle
 from pathlib import Path
 
-from lcm.devices.machine import last_level_cache_bytes, processor_name, total_memory_bytes, waited_ms
+from lcm.devices.machine import last_level_cache_bytes, processor_name, waited_ms
 from lcm.devices.spec import DeviceSpec
 from lcm.errors import LcmError
 from lcm.files import cache_dir, read_json, write_atomically
+from lcm.ram import total_memory_bytes
 
 VERSION = 1
 

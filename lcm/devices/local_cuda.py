@@ -4,11 +4,10 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from lcm.devices.catalogue import catalogue, find
+from lcm.devices.catalogue import catalogue, find, sizes_of
 from lcm.devices.spec import DeviceSpec
+from lcm.devices.throughput import rates_at
 from lcm.errors import LcmError
-
-_UNIT_RATES = ("tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "int8_tops", "fp64_tflops")
 
 
 def cuda_spec(index: int | None) -> DeviceSpec:
@@ -32,43 +31,46 @@ def cuda_spec(index: int | None) -> DeviceSpec:
 
 def spec_from(properties: Any) -> DeviceSpec:
     """The catalogue's entry with the card's real memory, or else a datasheet made from its clocks."""
-    processors = properties.multi_processor_count
-    known = find(properties.name)
-    if known and known.processors == processors:
-        return replace(known, memory_bytes=properties.total_memory)
+    memory_bytes, processors = properties.total_memory, properties.multi_processor_count
+    if not (known := find(properties.name)):
+        return _from_clocks(properties)
+    if not (sizes := [spec for spec in sizes_of(known) if spec.processors == processors]):
+        return replace(_from_clocks(properties), name=f"{properties.name} ({processors} SMs)")
+    nearest = min(sizes, key=lambda spec: abs(spec.memory_bytes - memory_bytes))
+    return replace(nearest, name=known.name, memory_bytes=memory_bytes)  # The name keys its measurements.
 
+
+def _from_clocks(properties: Any) -> DeviceSpec:
+    name, processors = properties.name, properties.multi_processor_count
     capability = (properties.major, properties.minor)
-    geforce = "GeForce" in properties.name  # Their tensor cores run at half rate with fp32 accumulation.
 
     def distance(spec: DeviceSpec) -> tuple[float, ...]:
         major, minor = spec.compute_capability or (0, 0)
-        other_brand = ("GeForce" in spec.name) != geforce
         return (
+            not name.startswith(f"{spec.name} MIG"),
             abs(major - capability[0]),
             abs(minor - capability[1]),
-            other_brand,
+            ("GeForce" in spec.name) != ("GeForce" in name),
             abs(spec.processors - processors),
         )
 
-    def reported(name: str) -> int:
-        return getattr(properties, name, 0)  # Not every build of torch has the clocks.
+    def reported(field: str) -> int:
+        return getattr(properties, field, 0)  # Clocks are in kHz, and not every build of torch has them.
 
     nearest = min(catalogue(), key=distance)
-    # The lanes are those of the arithmetic throughput table in the CUDA programming guide. Clocks are in kHz.
-    lanes = 64 if capability in ((6, 0), (8, 0)) or capability[0] == 7 else 128
-    fp32_tflops = processors * lanes * 2 * reported("clock_rate") / 1e9
-    fp32_tflops = fp32_tflops or nearest.fp32_tflops * processors / nearest.processors
+    share = processors / nearest.processors
+    at_1_ghz = rates_at(1, name, capability, processors)["fp32_tflops"]
+    clock_ghz = reported("clock_rate") / 1e6 or share * nearest.fp32_tflops / at_1_ghz
     bandwidth_gb_s = 2 * reported("memory_clock_rate") * reported("memory_bus_width") / 8 / 1e6
-    rates = {name: getattr(nearest, name) for name in _UNIT_RATES}
+    rates: dict[str, Any] = rates_at(clock_ghz, name, capability, processors)
     return DeviceSpec(
-        name=f"{properties.name} ({processors} SMs)" if known else properties.name,
+        name=name,
         short_name="cuda",
         kind="cuda",
         memory_bytes=properties.total_memory,
-        memory_bandwidth_gb_s=bandwidth_gb_s or nearest.memory_bandwidth_gb_s,
+        memory_bandwidth_gb_s=bandwidth_gb_s or share * nearest.memory_bandwidth_gb_s,
         cache_bytes=properties.L2_cache_size,
         processors=processors,
-        fp32_tflops=fp32_tflops,
         compute_capability=capability,
-        **{name: rate and rate * fp32_tflops / nearest.fp32_tflops for name, rate in rates.items()},
+        **rates,
     )

@@ -1,4 +1,4 @@
-"""What the operating system tells of this machine: its processor, its memory and its load."""
+"""What the operating system tells of this machine: its processor and its load."""
 
 import os
 import platform
@@ -7,15 +7,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def total_memory_bytes() -> int:
-    return min(psutil.virtual_memory().total, _container_limit_bytes())
 
 
 def waited_ms() -> float:
@@ -33,12 +27,6 @@ def is_virtual() -> bool:
     return " hypervisor" in _text("/proc/cpuinfo")
 
 
-def free_memory_bytes() -> int:
-    return min(
-        psutil.virtual_memory().available, _container_limit_bytes() - psutil.Process().memory_info().rss
-    )
-
-
 def processor_name() -> str:
     fields = dict(re.findall(r"^(.+?)\s*: (.+)$", _text("/proc/cpuinfo"), re.MULTILINE))
     name = " ".join((fields.get("model name") or platform.processor() or platform.machine() or "CPU").split())
@@ -50,11 +38,6 @@ def processor_name() -> str:
 def last_level_cache_bytes() -> int:
     sizes = [_text(path).strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     return max((int(size[:-1]) * 2**10 for size in sizes if size.endswith("K")), default=2**24)
-
-
-def _container_limit_bytes() -> int:
-    limit = _text("/sys/fs/cgroup/memory.max").strip()
-    return int(limit) if limit.isdigit() else 2**63
 
 
 def _text(path: str | Path) -> str:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, write_atomically
+from lcm.files import PathLike, check_version, known_fields, write_atomically
 from lcm.graph.op import ITEM_BYTES, Input, Op, Symbol, TensorSpec, to_json
 from lcm.graph.step import Step, Target
 from lcm.graph.tables import PHASES, STORAGE_KINDS, Node, Phase, Storage
@@ -54,7 +54,7 @@ def fields_of(document: Any, origin: PathLike) -> dict[str, Any]:
     try:
         fields = _fields(document)
         _check(fields["nodes"], fields["storages"], fields["outputs"])
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise LcmError(f"The graph {origin} is damaged: {cause}. Trace the program again.") from error
     return fields
@@ -77,9 +77,20 @@ def op_from_document(document: Any, depth: int = 0) -> Op:
     return op
 
 
+def step_from_document(document: Any) -> Step:
+    return Step(**_plain(known_fields(Step, document)))
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        if isinstance(value, list | dict):
+            raise TypeError(f"its {name} is {value!r:.40}")
+    return values
+
+
 def _fields(document: dict[str, Any]) -> dict[str, Any]:
     ops = dict(enumerate(map(op_from_document, document["ops"])))
-    target = dict(document["target"])
+    target = known_fields(Target, document["target"])
     if target.get("compute_capability"):
         major, minor = target["compute_capability"]
         target["compute_capability"] = (int(major), int(minor))
@@ -92,11 +103,11 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         ),
         storages=tuple(
             Storage(size, kind, first, last, name, host, values and (values[0], values[1]))
-            for size, kind, first, last, name, host, values in document["storages"]
+            for size, kind, first, last, name, host, values, *_ in document["storages"]
         ),
         outputs=tuple((storage, _spec(spec)) for storage, spec in document["outputs"]),
-        step=Step(**document["step"]),
-        target=Target(**target),
+        step=step_from_document(document["step"]),
+        target=Target(**_plain(target)),
         assumptions=tuple(_typed(line, str) for line in document["assumptions"]),
         guessed=_typed(document["guessed"], bool),
         name=_typed(document["name"], str),
@@ -115,6 +126,7 @@ def _node(
     after: Any,
     sync: bool,
     devices: Any = (),
+    *_: Any,
 ) -> Node:
     _check_indices(devices, 2**31, "device")
     return Node(

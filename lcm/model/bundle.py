@@ -15,7 +15,15 @@ import safetensors.numpy
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, read_bytes, read_json, with_tuples, write_atomically
+from lcm.files import (
+    PathLike,
+    check_version,
+    known_fields,
+    read_bytes,
+    read_json,
+    with_tuples,
+    write_atomically,
+)
 from lcm.model import registry
 from lcm.model.calibration import Calibration, Line, Spreads
 from lcm.model.coverage import Coverage
@@ -72,12 +80,14 @@ class Bundle:
 
     def save(self, path: PathLike) -> None:
         """Write a new folder. It appears whole or not at all."""
-        target = Path(path)
-        check_vacant(target)
+        check_vacant(Path(path))
+        target = Path(path).resolve()
         draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
             write_atomically(draft / _WEIGHTS, self._weights)
             write_atomically(draft / _CARD, json.dumps(self._card | {"hash": self.hash}, indent=1) + "\n")
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
         except OSError as error:
             raise LcmError(f"Cannot write the bundle {target}: {first_line(error)}.") from error
@@ -192,7 +202,7 @@ def _load(folder: Path) -> Bundle | BundleV1:
         if card["version"] == 1:
             return BundleV1(card, tensors, stated)
         first, *tuned = (_bundle(each, tensors, at) for at, each in enumerate([card, *card["tuned"]]))
-    except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise LcmError(
             f"The bundle {folder} is damaged: {first_line(error)}. Copy or train it again."
         ) from error
@@ -202,7 +212,7 @@ def _load(folder: Path) -> Bundle | BundleV1:
 
 
 def _bundle(card: dict[str, Any], tensors: dict[str, np.ndarray], number: int) -> Bundle:
-    shape, prefix = Shape(**card["shape"]), f"{number}."
+    shape, prefix = Shape(**known_fields(Shape, card["shape"])), f"{number}."
     if not 0 < shape.depth <= 64:
         raise ValueError("it has over 64 layers")
     state = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
@@ -214,9 +224,9 @@ def _bundle(card: dict[str, Any], tensors: dict[str, np.ndarray], number: int) -
     return Bundle(
         network=Gnn(shape, state),
         tokens=tuple(card["tokens"]),
-        coverage=Coverage(**coverage),
+        coverage=Coverage(**known_fields(Coverage, coverage)),
         calibration=calibration,
-        devices=tuple(DeviceSpec(**with_tuples(each)) for each in card["devices"]),
+        devices=tuple(_record(DeviceSpec, each) for each in card["devices"]),
         family_folds=card["family_folds"],
         op_folds=card["op_folds"],
         fold_calibrations=tuple(fold_calibrations),
@@ -226,10 +236,14 @@ def _bundle(card: dict[str, Any], tensors: dict[str, np.ndarray], number: int) -
 
 def _calibration(fields: dict[str, Any]) -> Calibration:
     def each(kind: type, name: str) -> dict[str, Any]:
-        return {key: kind(**with_tuples(value)) for key, value in fields[name].items()}
+        return {key: _record(kind, value) for key, value in fields[name].items()}
 
-    host = HostModel(**with_tuples(fields["host"]))
+    host = _record(HostModel, fields["host"])
     return Calibration(each(Line, "ops"), each(Line, "steps"), each(Spreads, "kinds"), host)
+
+
+def _record(kind: type, fields: dict[str, Any]) -> Any:
+    return kind(**with_tuples(known_fields(kind, fields)))
 
 
 def _digest(card: dict[str, Any], weights: bytes) -> str:

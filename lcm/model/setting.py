@@ -18,6 +18,8 @@ EXPERTS = ("matmul", "convolution", "attention", "stream", "cpu")
 _EXPERT_OF = {"matmul": "matmul", "rnn": "matmul", "convolution": "convolution", "attention": "attention"}
 _ENGINE_VARIANTS = ("matmul.quantized", "matmul.experts", "attention.prefill", "attention.decode")
 _SAME_DEVICE = {"cpu": math.log(1.5), "cuda": math.log(1.1)}
+_SAME_CACHE = {"cpu": math.log(1.5), "cuda": math.log(1.25)}
+"""Sources differ on a GPU's L2: bundles and stores hold the H200 with 50 MiB, and its driver says 60."""
 
 
 class Setting(NamedTuple):
@@ -81,7 +83,8 @@ def known_as(device: DeviceSpec, known: Iterable[DeviceSpec]) -> DeviceSpec:
     for spec in known:
         if spec.name == device.name and spec.processors == device.processors:
             rates = zip(_rates(spec), _rates(device), strict=True)
-            if all(abs(math.log(old / new)) < _SAME_DEVICE[device.kind] for old, new in rates):
+            same_cache = abs(math.log(spec.cache_bytes / device.cache_bytes)) < _SAME_CACHE[device.kind]
+            if same_cache and all(abs(math.log(old / new)) < _SAME_DEVICE[device.kind] for old, new in rates):
                 return spec
             return known_as(replace(device, name=f"{device.name} (another)"), known)
     return device
@@ -100,9 +103,4 @@ def era_of(version: str | None) -> str:
 
 def _rates(device: DeviceSpec) -> tuple[float, ...]:
     units = (device.tf32_tflops, device.fp16_tflops, device.bf16_tflops) if device.kind == "cuda" else ()
-    return (
-        device.fp32_tflops,
-        device.memory_bandwidth_gb_s,
-        device.cache_bytes,
-        *(rate or 1 for rate in units),
-    )
+    return device.fp32_tflops, device.memory_bandwidth_gb_s, *(rate or 1 for rate in units)

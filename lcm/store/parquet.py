@@ -1,5 +1,6 @@
 """A store's records as Parquet files, with the store's own columns."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -8,12 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, write_atomically
+from lcm.files import PathLike, check_version, is_stream, write_atomically
+from lcm.ram import needing
 from lcm.store.record import Record
 from lcm.store.rows import COLUMNS, from_row, to_row
 from lcm.store.sqlite import VERSION, Store
 
 MAX_FILE_BYTES = 16 * 2**20 - 1
+
+_BATCH_ROWS, _BATCH_BYTES = 256, 2**28
+# Digests and timings do not compress, so a store's records never pack into a byte each, or 2,000 to 1.
+_ANY_FILE_ROWS, _ANY_FILE_BYTES, _MOST_PACKING = 2**18, 2**31, 2000
 
 _MAGIC = b"PAR1"
 _VERSION_KEY = b"lcm-store-version"
@@ -31,6 +37,9 @@ def export(
     rows = map(to_row, records.records() if isinstance(records, Store) else records)
     # With similar rows next to each other, the file compresses several times better.
     table = pa.Table.from_pylist(sorted(rows, key=lambda row: (row["kind"], row["name"])), _SCHEMA)
+    if is_stream(path):  # A stream has no room beside it for more parts.
+        write_atomically(path, _encode(table, sys.maxsize)[0])
+        return [Path(path)]
     contents = _encode(table, max_file_bytes)
     paths = [_part(Path(path), number) for number in range(1, len(contents) + 1)]
     for taken in [*paths, *_later_parts(Path(path))]:
@@ -74,10 +83,36 @@ def _read(path: Path) -> Iterator[Record]:
             if version is None:
                 raise LcmError(f"{path} is not an export of an lcm store. Make one with `lcm store export`.")
             check_version(int(version), VERSION, "export", path)
-            for batch in file.iter_batches(batch_size=256):
-                yield from map(from_row, batch.to_pylist())
+            yield from _records(file, path)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise LcmError(f"The export {path} is cut off or damaged: {first_line(error)}") from error
+
+
+def _records(file: pq.ParquetFile, path: Path) -> Iterator[Record]:
+    file_bytes = path.stat().st_size
+    left_bytes = max(_ANY_FILE_BYTES, _MOST_PACKING * file_bytes)
+    too_dense = LcmError(
+        f"The export {path} unpacks to far more than a store's records do. Make it with `lcm store export`."
+    )
+    groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+    if sum(group.num_rows for group in groups) > max(_ANY_FILE_ROWS, file_bytes):
+        raise too_dense
+    columns = [name for name in file.schema_arrow.names if name in COLUMNS]
+    if any(pa.types.is_nested(file.schema_arrow.field(name).type) for name in columns):
+        raise ValueError("a column holds lists")
+    for index, group in enumerate(groups):
+        chunks = map(group.column, range(group.num_columns))
+        group_bytes = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema in COLUMNS)
+        if group_bytes > left_bytes:
+            raise too_dense
+        # A value that rows share is stored once, so each row may be as large as the whole group.
+        rows = min(max(_BATCH_BYTES // max(group_bytes, 1), 1), _BATCH_ROWS)
+        page_bytes = group_bytes * min(_BATCH_ROWS / max(group.num_rows, 1), 1)
+        with needing(2 * page_bytes, f"The export {path}"):
+            for batch in file.iter_batches(rows, [index], columns, use_threads=False):
+                if (left_bytes := left_bytes - batch.nbytes) < 0:
+                    raise too_dense
+                yield from map(from_row, batch.to_pylist())
 
 
 def _is_parquet(path: Path) -> bool:

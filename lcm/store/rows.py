@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find
-from lcm.files import with_tuples
+from lcm.files import known_fields, with_tuples
 from lcm.graph import Graph, Op, Step
+from lcm.graph.format import step_from_document
 from lcm.graph.op import to_json
 from lcm.store.record import (
     Failure,
@@ -93,8 +94,8 @@ def outcome_to_json(outcome: Outcome) -> str:
 def outcome_from_json(text: str) -> Outcome:
     values = with_tuples(json.loads(text))
     if "cause" in values:
-        return Failure(**_known(Failure, values))
-    values = _known(Measurement, values)
+        return Failure(**known_fields(Failure, values))
+    values = known_fields(Measurement, values)
     if "kernels" in values:
         values["kernels"] = _kernels(**values["kernels"])
     elif values.get("live") and values.get("op_times_ms"):  # Version 1 got them only by a replay.
@@ -122,7 +123,12 @@ def _kernel_columns(kernels: Sequence[Kernel]) -> dict[str, list[Any]]:
 
 
 def _kernels(
-    ops: list[int], name_ids: list[int], times_ns: list[int], covered_ns: list[int], names: list[str]
+    ops: list[int],
+    name_ids: list[int],
+    times_ns: list[int],
+    covered_ns: list[int],
+    names: list[str],
+    **_: Any,
 ) -> tuple[Kernel, ...]:
     return tuple(
         Kernel(int(op), str(names[name]), time / 1e6, (time - covered) / 1e6)
@@ -136,7 +142,7 @@ def spec_to_json(device: DeviceSpec) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from_json(text: str) -> DeviceSpec:
-    values = _known(DeviceSpec, with_tuples(json.loads(text)))
+    values = known_fields(DeviceSpec, with_tuples(json.loads(text)))
     if "inline_ecc" not in values and (listed := find(str(values.get("name")))):  # Version 1 lacked it.
         values["inline_ecc"] = listed.inline_ecc
     return DeviceSpec(**values)
@@ -144,13 +150,8 @@ def spec_from_json(text: str) -> DeviceSpec:
 
 @lru_cache(maxsize=256)
 def _step(text: str) -> Step:
-    return Step(**json.loads(text))
+    return step_from_document(json.loads(text))
 
 
 def _values(record: Any) -> dict[str, Any]:
     return {item.name: getattr(record, item.name) for item in fields(record)}
-
-
-def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Drop unknown fields, which a later release may add without raising the format's version."""
-    return {item.name: values[item.name] for item in fields(kind) if item.name in values}

@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from lcm.files import PathLike, read_json
 from lcm.traces.attribution import Event, gpu_of
 
 MAX_BYTES = 512 * 2**20
-"""The limit on a trace's unpacked size. Reading takes about eight times that in memory."""
+"""The limit on a trace's unpacked size. Reading takes about three times that in memory."""
 
 COLLECTIVE = re.compile(r"(nccl|rccl|xccl|gloo|mpi|ucc):(?!:)")
 
@@ -30,6 +32,10 @@ _CATEGORIES = {
 }
 # The 2021 schema files torch's own annotations under ops.
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)")
+_USED_ARGS = ("device", "finished", "Input Dims", "Input type", "Input Strides", "Concrete Inputs")
+_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+_NO_WORK = {"ph": "M"}
+"""It stands for each entry that lcm has no use for."""
 
 
 class MemoryEvent(NamedTuple):
@@ -80,7 +86,7 @@ class Recording:
 
 
 def read_recording(path: PathLike, limit_bytes: int = MAX_BYTES) -> Recording:
-    document = read_json(path, "trace", limit_bytes)
+    document = read_json(path, "trace", limit_bytes, partial(_compact, {}))
     if isinstance(document, list):
         document = {"traceEvents": document}
     if isinstance(document, dict) and "traceEvents" not in document and {"nodes", "schema"} <= set(document):
@@ -101,6 +107,18 @@ def read_recording(path: PathLike, limit_bytes: int = MAX_BYTES) -> Recording:
     return recording
 
 
+def _compact(shared_args: dict[str, Any], entry: dict[str, Any]) -> Any:
+    """An entry in the least memory. A long trace repeats a few steps, so its events share their args."""
+    if "ph" not in entry or "ts" not in entry:
+        return entry
+    if (phase := entry["ph"]) != "X":
+        return entry if phase in ("B", "E") or entry.get("name") == "[memory]" else _NO_WORK
+    try:
+        return _event(entry, category, shared_args) if (category := _category(entry)) else _NO_WORK
+    except _MALFORMED:
+        return None
+
+
 def _read_header(document: dict[str, Any], recording: Recording) -> None:
     """Only these fields are read. The rest of a header can hold a job's environment, secrets included."""
     gpus = document.get("deviceProperties") or document.get("computeProperties")
@@ -116,22 +134,27 @@ def _read_header(document: dict[str, Any], recording: Recording) -> None:
 def _read_events(entries: list[Any], recording: Recording) -> None:
     begun: dict[Hashable, list[Event]] = {}
     finished: list[Event] = []
-    for entry in entries:
+    # Exceptions are too slow a way to pass over millions of stray values.
+    objects = [entry for entry in entries if isinstance(entry, (Event, dict)) and entry]
+    recording.malformed = len(entries) - len(objects)
+    for entry in objects:
+        if isinstance(entry, Event):
+            ended = entry.duration_us >= 0 and entry.args.get("finished") is not False
+            (finished if ended else recording.unfinished).append(entry)
+            continue
         try:
             phase = entry["ph"]
-            if phase == "X" and (category := _category(entry)):
-                event = _event(entry, category)
-                ended = event.duration_us >= 0 and event.args.get("finished") is not False
-                (finished if ended else recording.unfinished).append(event)
+            if phase == "X" and _category(entry):  # It has no start, or it would be an Event by now.
+                recording.malformed += 1
             elif phase == "B":
-                event = _event(entry, _category(entry))
+                event = _event(entry, _category(entry), {})
                 begun.setdefault(event.thread, []).append(event)
             elif phase == "E" and (stack := begun.get(_thread(entry))):
                 duration_us = max(_number(entry["ts"]) - stack[-1].start_us, 0)
                 finished.append(stack.pop()._replace(duration_us=duration_us))
             elif phase in ("i", "I") and entry.get("name") == "[memory]":
                 recording.allocations.append(_allocation(entry))
-        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+        except _MALFORMED:
             recording.malformed += 1
     recording.unfinished += [event for stack in begun.values() for event in stack if event.category]
     recording.allocations.sort(key=lambda allocation: allocation.event.start_us)
@@ -155,12 +178,19 @@ def _category(entry: dict[str, Any]) -> str:
     return "annotation" if category == "op" and _ANNOTATION.match(name) else category
 
 
-def _event(entry: dict[str, Any], category: str) -> Event:
+def _event(entry: dict[str, Any], category: str, shared_args: dict[str, Any]) -> Event:
     args = entry.get("args") or {}
     duration_us = -1 if entry.get("dur") is None else _number(entry["dur"])
     correlation = _integer(args.get("correlation"))
+    used = {key: args[key] for key in _USED_ARGS if key in args}
     return Event(
-        str(entry["name"]), _number(entry["ts"]), duration_us, _thread(entry), correlation, category, args
+        sys.intern(str(entry["name"])),
+        _number(entry["ts"]),
+        duration_us,
+        _thread(entry),
+        correlation,
+        category,
+        shared_args.setdefault(repr(used), used),
     )
 
 
@@ -177,7 +207,7 @@ def _allocation(entry: dict[str, Any]) -> MemoryEvent:
 
 def _thread(entry: dict[str, Any]) -> Hashable:
     """As text, because the 2021 schema writes one thread both as a number and as a string."""
-    return f"{entry.get('pid')}/{entry.get('tid')}"
+    return sys.intern(f"{entry.get('pid')}/{entry.get('tid')}")
 
 
 def _number(value: Any) -> float:

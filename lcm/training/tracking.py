@@ -18,6 +18,8 @@ from lcm.training.loop import Curve
 from lcm.training.scoring import Scores
 
 EXPERIMENT = "lcm"
+_UPLOAD_S = 60
+"""A server that has just answered may be slow to pass a file on to its own storage."""
 
 
 class Tracker:
@@ -38,11 +40,13 @@ class Tracker:
 
 
 class MlflowTracker(Tracker):
+    @registry.mlflow_settings()
     def __init__(self, warn: Callable[[str], None]) -> None:
         mlflow = require("mlflow")
         self._warn, self._run, self._lost = warn, "", False
         self._logged: dict[str, int] = {}
         try:
+            registry.try_database(registry.tracking_uri())
             self._client = mlflow.MlflowClient(registry.tracking_uri())
             found = self._client.get_experiment_by_name(EXPERIMENT)
             self._experiment = found.experiment_id if found else self._client.create_experiment(EXPERIMENT)
@@ -84,7 +88,7 @@ class MlflowTracker(Tracker):
         )
         if self._lost:
             return None
-        with self._warning_on_failure(), tempfile.TemporaryDirectory() as scratch:
+        with self._warning_on_failure(_UPLOAD_S), tempfile.TemporaryDirectory() as scratch:
             self._client.set_tag(self._run, "bundle_hash", bundle.hash)
             self._client.log_text(self._run, as_text(figures), "figures.txt")
             self._client.log_dict(self._run, figures, "figures.json")
@@ -113,9 +117,10 @@ class MlflowTracker(Tracker):
                 )
 
     @contextmanager
-    def _warning_on_failure(self) -> Iterator[None]:
+    def _warning_on_failure(self, timeout_s: int = registry.TIMEOUT_S) -> Iterator[None]:
         try:
-            yield
+            with registry.mlflow_settings(timeout_s):
+                yield
         except Exception as error:  # as above
             self._lost = True
             self._warn(

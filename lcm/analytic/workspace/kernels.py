@@ -13,8 +13,11 @@ from lcm.graph.kinds import base_name
 _RESIDENT_THREADS: dict[tuple[int, int] | None, int] = {
     (7, 5): 1024,
     (8, 6): 1536,
+    (8, 7): 1536,
     (8, 9): 1536,
+    (11, 0): 1536,
     (12, 0): 1536,
+    (12, 1): 1536,
 }
 _INDEX_BYTES = 8
 # What a reduction carries for each result: Welford's has a mean, a sum of squares and two counts.

@@ -13,6 +13,8 @@ from lcm.planning.arguments import check_amount, check_count
 from lcm.text import notes, table
 from lcm.units import duration, size
 
+_MOST_DEVICES = 2**22
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,6 +35,8 @@ class Plan:
     def __post_init__(self) -> None:
         for name in ("data", "tensor", "pipeline", "microbatches"):
             check_count(name, getattr(self, name))
+        if self.devices > _MOST_DEVICES:
+            raise LcmError(f"A plan takes at most {_MOST_DEVICES:,} devices, not {self.devices:,}.")
         if self.bucket_mib not in (None, "auto"):
             check_amount("bucket_mib", self.bucket_mib)
         if self.fsdp and self.bucket_mib is not None:

@@ -7,6 +7,7 @@ import sys
 import psutil
 import torch
 
+from lcm import ram
 from lcm.devices import DeviceSpec, local_cpu, machine
 from lcm.profiling.backends.backend import Backend, MemoryUse, Workload
 from lcm.profiling.backends.kineto import op_range, profiled, run_range
@@ -59,7 +60,7 @@ class CpuBackend(Backend):
         return MemoryUse(peak, peak, {op_id: op_peaks[op_id] - max(op_ends[op_id], 0) for op_id in op_ids})
 
     def free_memory_bytes(self) -> int:
-        return machine.free_memory_bytes()
+        return ram.free_memory_bytes()
 
     def limit_memory(self, limit_bytes: int) -> None:
         if sys.platform != "linux":

@@ -1,6 +1,7 @@
 """Models of the transformers library, from a config alone."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,12 @@ from lcm.workloads.programs.program import Build, Program
 from lcm.workloads.weightless import weightless
 
 _MAX_CONFIG_BYTES = 16 * 2**20
+# Each of these is built as Python objects, one by one. The limits are far above any published model's.
+_MOST = {
+    r"(.*_)?(layers|n_layer|depths?)|(n|num)_(.*_)?(layer|blocks)": 5_000,
+    r"(n|num)_(.*_)?experts": 2**20,
+    r"num_labels": 2**22,
+}
 # For a config that names no architecture: the first of these that its model type has.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
 
@@ -42,6 +49,7 @@ def from_config(fields: Mapping[str, Any], build: Build) -> Program:
             "The config is of a quantised model, which lcm cannot build from a config. "
             "Pass --dtype bf16 for the unquantised model, or build it in a file.py:function."
         )
+    _check_sizes(settings)
     config = known[model_type].from_dict(settings)
     dtype = read_dtype(build.dtype or config.dtype or torch.float32)
     with weightless():
@@ -54,6 +62,21 @@ def from_config(fields: Mapping[str, Any], build: Build) -> Program:
     return adapted(
         Program(model, (), kwargs, None if "labels" in kwargs else any_loss), replace(build, dtype=None)
     )
+
+
+def _check_sizes(value: object, key: str = "") -> None:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            _check_sizes(item, str(name))
+    elif isinstance(value, list):
+        for item in value:
+            _check_sizes(item, key)
+    elif isinstance(value, int | float):
+        for pattern, most in _MOST.items():
+            if value > most and re.fullmatch(pattern, key):
+                raise LcmError(
+                    f"The config has {key} = {value:,}, and lcm builds at most {most:,}. Lower it."
+                )
 
 
 def _read_config(name: str) -> dict[str, Any]:
