@@ -1,6 +1,5 @@
 """Reading and writing users' files: atomic writes, bounded reads and format versions."""
 
-import dataclasses
 import gzip
 import json
 import os
@@ -24,17 +23,22 @@ PathLike = str | os.PathLike[str]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # The least memory that each mark of JSON stands for, once parsed. A key is shared, so a colon takes it back.
-_PARSED_BYTES = {b"{": 64, b"[": 56, b",": 8, b".": 24, b'"': 25, b":": -50}
+_PARSED_BYTES = {b"[": 56, b",": 8, b".": 24, b'"': 25, b":": -50}
 _MOST_GROWTH = 16
 """Parsed, a graph or a trace takes up to ten times its size, and a file of empty lists over twenty."""
 # tomllib takes time and memory in the square of a key's parts.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 
+def expanded(path: PathLike) -> Path:
+    """With its ~ expanded. An unknown user's stays, as in a shell, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """Where lcm keeps the default store and traced graphs. It may not exist yet."""
     if chosen := os.environ.get("LCM_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return expanded(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lcm"
 
 
@@ -134,13 +138,20 @@ def read_bytes(path: PathLike, what: str, limit_bytes: int) -> bytes:
 
 
 def read_json(
-    path: PathLike, what: str, limit_bytes: int, compact: Callable[[dict[str, Any]], Any] | None = None
+    path: PathLike,
+    what: str,
+    limit_bytes: int,
+    compact: Callable[[dict[str, Any]], Any] | None = None,
+    object_bytes: int = 64,
 ) -> Any:
-    """A JSON file, plain or gzipped, in any Unicode encoding. `compact` replaces each object once read."""
+    """A JSON file, plain or gzipped, in any Unicode encoding.
+
+    `compact` replaces each object once it is read, and `object_bytes` is the memory to allow for each.
+    """
     subject = f"The {what} {path}"
     with needing(0, subject):
         content = read_bytes(path, what, limit_bytes)
-    need_bytes = _parsed_bytes(content)
+    need_bytes = _parsed_bytes(content, _PARSED_BYTES | {b"{": object_bytes})
     if need_bytes > _MOST_GROWTH * limit_bytes:
         raise LcmError(
             f"{subject} is no {what}: its values would take {need_bytes / 2**30:,.1f} GiB of memory."
@@ -156,18 +167,12 @@ def read_json(
         raise LcmError(f"{subject} is cut off, damaged or not JSON: {first_line(error)}.") from error
 
 
-def _parsed_bytes(content: bytes) -> int:
+def _parsed_bytes(content: bytes, marks: Mapping[bytes, int]) -> int:
     """An estimate from a sixteenth of the file, made only if that is large enough to matter."""
     if len(content) < 2**24:
         return 0
     sample = b"".join(content[start : start + 2**12] for start in range(0, len(content), 2**16))
-    return 16 * sum(sample.count(mark) * size for mark, size in _PARSED_BYTES.items())
-
-
-def known_fields(record_type: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop unknown fields, which a later release may add without raising the format's version."""
-    names = {field.name for field in dataclasses.fields(record_type)}
-    return {name: value for name, value in values.items() if name in names}
+    return 16 * sum(sample.count(mark) * size for mark, size in marks.items())
 
 
 def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

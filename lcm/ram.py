@@ -36,7 +36,7 @@ def needing(need_bytes: float, subject: str, remedy: str = "Use a machine with m
     """Refuse a block whose need is known to be too large, since the system may kill it without a word."""
     if need_bytes > 2**26 and need_bytes > (room := room_bytes()):
         raise LcmError(
-            f"{subject} needs at least {need_bytes / 2**30:,.1f} GiB of memory, "
+            f"{subject} needs about {need_bytes / 2**30:,.1f} GiB of memory, "
             f"and {room / 2**30:,.1f} GiB is left. {remedy}"
         )
     try:

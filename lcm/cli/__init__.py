@@ -77,6 +77,8 @@ def _explain(error: Exception) -> tuple[int, str]:
         return FAILED, str(error)
     if isinstance(error, OSError):
         return FAILED, f"{first_line(error)}."
+    if isinstance(error, UnicodeError):
+        return FAILED, f"A name or a file holds text that is not UTF-8: {first_line(error)}."
     if isinstance(error, MemoryError):
         return FAILED, "This machine ran out of memory."
     # Typer has its own copy of click's exceptions in some releases, and uses click's in others.

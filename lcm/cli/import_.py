@@ -11,7 +11,7 @@ from typer import Argument, Option
 from lcm.cli.options import StoreOption, store_path
 from lcm.cli.progress import progress
 from lcm.errors import LcmError, unknown
-from lcm.files import cache_dir
+from lcm.files import cache_dir, expanded
 
 if TYPE_CHECKING:
     from lcm.datasets.manifest import Manifest
@@ -66,7 +66,7 @@ def command(
     from lcm.datasets.manifest import load_manifest
     from lcm.datasets.public.sources import find_tables, import_tables
 
-    source, paths = source.lower(), [path.expanduser() for path in paths or []]
+    source, paths = source.lower(), [expanded(path) for path in paths or []]
     public = {"download": download, "mirror": mirror, "table": table, "used": used}
     if source == "trace":
         _refuse("a trace goes into --store", out=out, **public)
@@ -74,11 +74,11 @@ def command(
         return
     if source == "runs":
         _refuse("all runs are imported, as they were recorded", device=device, family=family, **public)
-        _import_runs(paths, store, out and out.expanduser())
+        _import_runs(paths, store, out and expanded(out))
         return
     _refuse("public measurements go into the folder --out", store=store, device=device, family=family)
     manifest = load_manifest()
-    folder = out.expanduser() if out else cache.default_folder()
+    folder = expanded(out) if out else cache.default_folder()
 
     def wanted(name: str, title: str) -> bool:
         matches = not table or any(fnmatchcase(title, pattern) for pattern in table)

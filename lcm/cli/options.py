@@ -17,6 +17,7 @@ from typer import Argument, Option
 
 from lcm import defaults
 from lcm.errors import LcmError
+from lcm.files import expanded
 
 if TYPE_CHECKING:
     from lcm.cost import Cost
@@ -57,7 +58,7 @@ def store_path(option: str | None) -> Path | None:
 
     if option is None:
         return default_path()
-    return None if option.lower() == "none" else Path(option).expanduser()
+    return None if option.lower() == "none" else expanded(option)
 
 
 @dataclass(frozen=True)

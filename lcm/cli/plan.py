@@ -3,13 +3,13 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from lcm.cli.options import DeviceOption, JsonOption, PredictorOptions, ProgramArgument, ProgramOptions
 from lcm.errors import LcmError
+from lcm.files import expanded
 
 if TYPE_CHECKING:
     from lcm.planning.parallel.plan import PlanCost
@@ -64,6 +64,9 @@ def command(
 ) -> None:
     """Search DDP, FSDP, tensor-parallel and pipeline plans for a training step. --batch is one microbatch."""
     fields, buckets = _given(one), _bucket_mib(bucket_mib)
+    for name, value in {**_given(links), "bucket_mib": buckets}.items():
+        if isinstance(value, int | float) and value > 0 and not 1e-18 < value < 1e18:
+            raise LcmError(f"--{name.replace('_', '-')} is out of range: {value!r:.40}. Check its unit.")
     if not fields and devices is None:
         raise LcmError(
             "Give --devices N to search the plans, or --data, --tensor and --pipeline to cost one."
@@ -80,7 +83,7 @@ def command(
         if plan.devices != devices:
             raise LcmError(f"That plan takes {plan.devices} devices, not {devices}.")
     predictor = predicting.predictor(device)
-    if not Path(program).expanduser().is_file():  # A saved graph has its step options already.
+    if not expanded(program).is_file():  # A saved graph has its step options already.
         options = dataclasses.replace(options, train=True)
     graph = options.graph(program, predictor.device)
     shared: dict[str, Any] = {"network": network, "predictor": predictor}

@@ -21,6 +21,7 @@ from lcm.graph.format import op_from_document, step_from_document
 from lcm.graph.graph import graph_of
 from lcm.graph.op import to_json
 from lcm.store.rows import spec_from_json
+from lcm.store.unpacking import batches
 
 VERSION = 1
 
@@ -108,7 +109,7 @@ def load_labels(
             try:
                 rows = _read(path, ops_per_table(table) if ops_per_table else None, seed)
                 labels += _labels(root, source, table, rows, graph_of_text)
-            except (OSError, LookupError, TypeError, ValueError) as error:
+            except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
                 raise LcmError(
                     f"The labels {path} are damaged: {first_line(error)}. Run `lcm import {source}` again."
                 ) from error
@@ -116,7 +117,8 @@ def load_labels(
 
 
 def _read(path: Path, ops_per_table: int | None, seed: int) -> pa.Table:
-    rows = pq.ParquetFile(path).read()
+    file = pq.ParquetFile(path)
+    rows = pa.Table.from_batches(batches(file, path, file.schema_arrow.names), file.schema_arrow)
     check_version(int((rows.schema.metadata or {}).get(_VERSION_KEY, 0)), VERSION, "label table", path)
     if ops_per_table is not None and len(rows) > ops_per_table and not rows["op"].null_count:
         return rows.take(np.sort(np.random.default_rng(seed).choice(len(rows), ops_per_table, replace=False)))

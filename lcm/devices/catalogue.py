@@ -123,9 +123,8 @@ def _check_numbers(numbers: dict[str, Any]) -> None:
             raise LcmError(f"No GPU has {key} = {value!r:.20}. {_advice(key)}")
     for (key, other), (least, most) in _SANE_RATIOS.items():
         if key in numbers and not least <= numbers[key] / numbers[other] <= most:
-            raise LcmError(
-                f"No GPU has {key} = {numbers[key]:g} with {other} = {numbers[other]:g}. {_advice(key, other)}"
-            )
+            both = f"{key} = {numbers[key]:g} with {other} = {numbers[other]:g}"
+            raise LcmError(f"No GPU has {both}. {_advice(key, other)}")
 
 
 def _advice(*keys: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lcm.devices.spec import DeviceSpec
 from lcm.errors import LcmError, unknown
-from lcm.files import check_version, read_json
+from lcm.files import check_version, expanded, read_json
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def resolve_host(host: HostLike | None, device: DeviceSpec, *, may_launch: bool 
         return SERVER
     if name == _LOCAL:
         return local_host(device)
-    path = Path(os.path.expanduser(host))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = expanded(host)
     if name is None or path.suffix or (path.exists() and not path.is_dir()):
         return read_host_file(path)
     raise unknown("host", str(host), [SERVER.name, _LOCAL], "The output of `lcm doctor --json` works too.")

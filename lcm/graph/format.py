@@ -4,11 +4,13 @@ import gzip
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from lcm.documents import checked_fields
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, known_fields, write_atomically
+from lcm.files import PathLike, check_version, write_atomically
 from lcm.graph.op import ITEM_BYTES, Input, Op, Symbol, TensorSpec, to_json
 from lcm.graph.step import Step, Target
 from lcm.graph.tables import PHASES, STORAGE_KINDS, Node, Phase, Storage
+from lcm.ram import needing
 
 if TYPE_CHECKING:
     from lcm.graph.graph import Graph
@@ -17,6 +19,8 @@ FORMAT = "lcm-graph"
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 MAX_NESTING = 16
+_ROW_BYTES = 280
+"""The memory that a node or a storage takes while its table is built."""
 
 
 def save(graph: "Graph", path: PathLike) -> None:
@@ -52,8 +56,10 @@ def fields_of(document: Any, origin: PathLike) -> dict[str, Any]:
         raise LcmError(f"{origin} is not an lcm graph. Make one with lcm.capture(...).save(path).")
     check_version(document.get("version"), VERSION, "graph", origin)
     try:
-        fields = _fields(document)
-        _check(fields["nodes"], fields["storages"], fields["outputs"])
+        rows = len(document["nodes"]) + len(document["storages"])
+        with needing(_ROW_BYTES * rows, f"The graph {origin}"):
+            fields = _fields(document)
+            _check(fields["nodes"], fields["storages"], fields["outputs"])
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise LcmError(f"The graph {origin} is damaged: {cause}. Trace the program again.") from error
@@ -78,22 +84,16 @@ def op_from_document(document: Any, depth: int = 0) -> Op:
 
 
 def step_from_document(document: Any) -> Step:
-    return Step(**_plain(known_fields(Step, document)))
-
-
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    for name, value in values.items():
-        if isinstance(value, list | dict):
-            raise TypeError(f"its {name} is {value!r:.40}")
-    return values
+    return Step(**checked_fields(Step, document))
 
 
 def _fields(document: dict[str, Any]) -> dict[str, Any]:
     ops = dict(enumerate(map(op_from_document, document["ops"])))
-    target = known_fields(Target, document["target"])
+    target = dict(document["target"])
     if target.get("compute_capability"):
         major, minor = target["compute_capability"]
         target["compute_capability"] = (int(major), int(minor))
+    _check_indices([document["batch_size"] or 0], 2**63, "batch size")
     python_calls = document.get("python_calls") or [None] * len(document["nodes"])
     _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
     return dict(  # noqa: C408
@@ -102,12 +102,12 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             for (op, *fields), calls in zip(document["nodes"], python_calls, strict=True)
         ),
         storages=tuple(
-            Storage(size, kind, first, last, name, host, values and (values[0], values[1]))
+            Storage(size, kind, first, last, name, _flag(host), values and (values[0], values[1]))
             for size, kind, first, last, name, host, values, *_ in document["storages"]
         ),
         outputs=tuple((storage, _spec(spec)) for storage, spec in document["outputs"]),
         step=step_from_document(document["step"]),
-        target=Target(**_plain(target)),
+        target=Target(**checked_fields(Target, target)),
         assumptions=tuple(_typed(line, str) for line in document["assumptions"]),
         guessed=_typed(document["guessed"], bool),
         name=_typed(document["name"], str),
@@ -165,7 +165,7 @@ def _spec(fields: Any) -> TensorSpec:
     if len(shape) != len(strides):
         raise ValueError(f"the shape {shape} does not match the strides {strides}")
     _check_indices([*shape, *strides, offset], 2**63, "size")
-    return TensorSpec(tuple(shape), tuple(strides), dtype, offset, host)
+    return TensorSpec(tuple(shape), tuple(strides), dtype, offset, _flag(host))
 
 
 def _check(nodes: tuple[Node, ...], storages: tuple[Storage, ...], outputs: tuple[Any, ...]) -> None:
@@ -190,6 +190,12 @@ def _check_indices(values: list[Any], bound: int, what: str) -> None:
     for value in values:
         if type(value) is not int or not 0 <= value < bound:
             raise ValueError(f"the {what} {value!r} is out of range")
+
+
+def _flag(value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{value!r:.40} should be true or false")
+    return value
 
 
 def _typed(value: Any, expected: type) -> Any:

@@ -14,16 +14,9 @@ import numpy as np
 import safetensors.numpy
 
 from lcm.devices import DeviceSpec
+from lcm.documents import known_fields
 from lcm.errors import LcmError, first_line
-from lcm.files import (
-    PathLike,
-    check_version,
-    known_fields,
-    read_bytes,
-    read_json,
-    with_tuples,
-    write_atomically,
-)
+from lcm.files import PathLike, check_version, read_bytes, read_json, with_tuples, write_atomically
 from lcm.model import registry
 from lcm.model.calibration import Calibration, Line, Spreads
 from lcm.model.coverage import Coverage

@@ -57,9 +57,11 @@ def reasons_for_any_placement(cost: Cost) -> list[str]:
     return [reason for reason in cost.reasons if not re.search(r"\bfits?\b|^The interval is", reason)]
 
 
-def check_count(name: str, value: object) -> None:
+def check_count(name: str, value: object, most: int = 2**63) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise LcmError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+    if int(value) > most:
+        raise LcmError(f"{name} must be at most {most:,}, not {value!r:.40}.")
 
 
 def check_amount(name: str, value: object) -> None:

@@ -9,17 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, check_version, is_stream, write_atomically
-from lcm.ram import needing
+from lcm.files import PathLike, check_version, expanded, is_stream, write_atomically
 from lcm.store.record import Record
 from lcm.store.rows import COLUMNS, from_row, to_row
 from lcm.store.sqlite import VERSION, Store
+from lcm.store.unpacking import batches
 
 MAX_FILE_BYTES = 16 * 2**20 - 1
-
-_BATCH_ROWS, _BATCH_BYTES = 256, 2**28
-# Digests and timings do not compress, so a store's records never pack into a byte each, or 2,000 to 1.
-_ANY_FILE_ROWS, _ANY_FILE_BYTES, _MOST_PACKING = 2**18, 2**31, 2000
 
 _MAGIC = b"PAR1"
 _VERSION_KEY = b"lcm-store-version"
@@ -52,7 +48,7 @@ def export(
 
 def read_records(path: PathLike) -> Iterator[Record]:
     """The records in a store, in an export with all its parts, or in a folder of exports."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".parquet")
         if not files:
@@ -83,36 +79,10 @@ def _read(path: Path) -> Iterator[Record]:
             if version is None:
                 raise LcmError(f"{path} is not an export of an lcm store. Make one with `lcm store export`.")
             check_version(int(version), VERSION, "export", path)
-            yield from _records(file, path)
+            for batch in batches(file, path, [name for name in file.schema_arrow.names if name in COLUMNS]):
+                yield from map(from_row, batch.to_pylist())
     except (OSError, ValueError, pa.ArrowException) as error:
         raise LcmError(f"The export {path} is cut off or damaged: {first_line(error)}") from error
-
-
-def _records(file: pq.ParquetFile, path: Path) -> Iterator[Record]:
-    file_bytes = path.stat().st_size
-    left_bytes = max(_ANY_FILE_BYTES, _MOST_PACKING * file_bytes)
-    too_dense = LcmError(
-        f"The export {path} unpacks to far more than a store's records do. Make it with `lcm store export`."
-    )
-    groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-    if sum(group.num_rows for group in groups) > max(_ANY_FILE_ROWS, file_bytes):
-        raise too_dense
-    columns = [name for name in file.schema_arrow.names if name in COLUMNS]
-    if any(pa.types.is_nested(file.schema_arrow.field(name).type) for name in columns):
-        raise ValueError("a column holds lists")
-    for index, group in enumerate(groups):
-        chunks = map(group.column, range(group.num_columns))
-        group_bytes = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema in COLUMNS)
-        if group_bytes > left_bytes:
-            raise too_dense
-        # A value that rows share is stored once, so each row may be as large as the whole group.
-        rows = min(max(_BATCH_BYTES // max(group_bytes, 1), 1), _BATCH_ROWS)
-        page_bytes = group_bytes * min(_BATCH_ROWS / max(group.num_rows, 1), 1)
-        with needing(2 * page_bytes, f"The export {path}"):
-            for batch in file.iter_batches(rows, [index], columns, use_threads=False):
-                if (left_bytes := left_bytes - batch.nbytes) < 0:
-                    raise too_dense
-                yield from map(from_row, batch.to_pylist())
 
 
 def _is_parquet(path: Path) -> bool:

@@ -167,7 +167,7 @@ class Record:
         assert self.source is not None, "a lookup does not read the program"
         try:
             return program_from_json(self.source) if isinstance(self.source, str) else self.source
-        except (LookupError, RecursionError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise LcmError(f"The stored program of {self.name!r} is damaged: {first_line(error)}.") from error
 
 

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find
-from lcm.files import known_fields, with_tuples
+from lcm.documents import checked_fields
+from lcm.files import with_tuples
 from lcm.graph import Graph, Op, Step
 from lcm.graph.format import step_from_document
 from lcm.graph.op import to_json
@@ -36,6 +37,7 @@ COLUMNS = {
     # The program comes last, so that a lookup never pages through it.
     **dict.fromkeys(["spec", "step", "outcome", "program"], "TEXT"),
 }
+_LAST_DATE_S = 2**35
 
 
 def to_row(record: Record) -> dict[str, Any]:
@@ -65,12 +67,17 @@ def from_row(row: Mapping[str, Any]) -> Record:
     try:
         if row["method"] not in get_args(Method) or row["kind"] not in ("op", "graph"):
             raise ValueError("a record has an unknown method or kind")
+        versions = dict(json.loads(row["versions"]))
+        if not all(isinstance(text, str) for text in (*versions.values(), row.get("program") or "")):
+            raise ValueError("a record's versions or program are not text")
+        if not (abs(float(row["created_at"])) < _LAST_DATE_S and math.isfinite(float(row["spent_s"]))):
+            raise ValueError("a record's date or duration is out of range")
         return Record(
             str(row["subject"]),
             row["kind"],
             str(row["name"]),
             spec_from_json(row["spec"]),
-            dict(json.loads(row["versions"])),
+            versions,
             _step(row["step"]),
             row["method"],
             outcome_from_json(row["outcome"]),
@@ -80,7 +87,7 @@ def from_row(row: Mapping[str, Any]) -> Record:
             row["quality"] > 0,
             row.get("program"),
         )
-    except (AttributeError, LookupError, RecursionError, TypeError) as error:
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError) as error:
         raise ValueError(f"a record is malformed ({type(error).__name__}: {error})") from error
 
 
@@ -94,13 +101,15 @@ def outcome_to_json(outcome: Outcome) -> str:
 def outcome_from_json(text: str) -> Outcome:
     values = with_tuples(json.loads(text))
     if "cause" in values:
-        return Failure(**known_fields(Failure, values))
-    values = known_fields(Measurement, values)
+        return Failure(**checked_fields(Failure, values))
     if "kernels" in values:
         values["kernels"] = _kernels(**values["kernels"])
     elif values.get("live") and values.get("op_times_ms"):  # Version 1 got them only by a replay.
         values.setdefault("replayed_ops", True)
+    values = checked_fields(Measurement, values)
     measurement = Measurement(**values)
+    if not 0 <= measurement.repeatability < 100:
+        raise ValueError("its repeatability is out of range")
     for name, value in values.items():
         numbers = value if isinstance(value, tuple) else (value,)
         if name.endswith(("_ms", "_bytes")) and not all(0 <= (number or 0) < math.inf for number in numbers):
@@ -142,7 +151,7 @@ def spec_to_json(device: DeviceSpec) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from_json(text: str) -> DeviceSpec:
-    values = known_fields(DeviceSpec, with_tuples(json.loads(text)))
+    values = checked_fields(DeviceSpec, with_tuples(json.loads(text)))
     if "inline_ecc" not in values and (listed := find(str(values.get("name")))):  # Version 1 lacked it.
         values["inline_ecc"] = listed.inline_ecc
     return DeviceSpec(**values)

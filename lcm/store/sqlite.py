@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, first_line
-from lcm.files import PathLike, cache_dir, check_version
+from lcm.files import PathLike, cache_dir, check_version, expanded
 from lcm.graph import Step
 from lcm.store.record import Method, Record, device_key, settings_key, versions_key
 from lcm.store.rows import COLUMNS, from_row, to_row
@@ -68,7 +68,7 @@ class Store:
     """Records in a file, which the first write creates. Until then the store is empty."""
 
     def __init__(self, path: PathLike, *, read_only: bool = False) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = expanded(path).absolute()
         self.read_only = read_only
         self._select("SELECT 1 FROM records LIMIT 1")  # Refuse a damaged or newer file at once.
 

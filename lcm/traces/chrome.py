@@ -15,7 +15,7 @@ from lcm.files import PathLike, read_json
 from lcm.traces.attribution import Event, gpu_of
 
 MAX_BYTES = 512 * 2**20
-"""The limit on a trace's unpacked size. Reading takes about three times that in memory."""
+"""The limit on a trace's unpacked size. Reading takes about twice that in memory."""
 
 COLLECTIVE = re.compile(r"(nccl|rccl|xccl|gloo|mpi|ucc):(?!:)")
 
@@ -33,6 +33,8 @@ _CATEGORIES = {
 # The 2021 schema files torch's own annotations under ops.
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)")
 _USED_ARGS = ("device", "finished", "Input Dims", "Input type", "Input Strides", "Concrete Inputs")
+_EVENT_BYTES = 450
+"""The memory for an event, with its share of the calls and costs that are made from it."""
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _NO_WORK = {"ph": "M"}
 """It stands for each entry that lcm has no use for."""
@@ -86,7 +88,7 @@ class Recording:
 
 
 def read_recording(path: PathLike, limit_bytes: int = MAX_BYTES) -> Recording:
-    document = read_json(path, "trace", limit_bytes, partial(_compact, {}))
+    document = read_json(path, "trace", limit_bytes, partial(_compact, {}), _EVENT_BYTES)
     if isinstance(document, list):
         document = {"traceEvents": document}
     if isinstance(document, dict) and "traceEvents" not in document and {"nodes", "schema"} <= set(document):
@@ -198,7 +200,7 @@ def _allocation(entry: dict[str, Any]) -> MemoryEvent:
     args = entry["args"]
     return MemoryEvent(
         Event("[memory]", _number(entry["ts"]), 0, _thread(entry)),
-        int(args["Bytes"]),
+        _whole(args["Bytes"]),
         _integer(args.get("Total Allocated")),
         _integer(args.get("Total Reserved")),
         int(args.get("Device Id", 0)) if _integer(args.get("Device Type")) else None,
@@ -217,10 +219,16 @@ def _number(value: Any) -> float:
     return number
 
 
+def _whole(value: Any) -> int:
+    if abs(number := int(value)) > 2**64:
+        raise ValueError(value)
+    return number
+
+
 def _integer(value: Any) -> int | None:
     """Tools that rewrite traces turn whole numbers into floats or text."""
     try:
-        return None if value is None else int(value)
+        return None if value is None else _whole(value)
     except (OverflowError, TypeError, ValueError):
         return None
 

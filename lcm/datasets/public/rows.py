@@ -15,6 +15,7 @@ from lcm.devices import DeviceSpec
 from lcm.devices.catalogue import find
 from lcm.errors import LcmError, first_line
 from lcm.files import read_bytes
+from lcm.store.unpacking import batches
 
 MAX_BYTES = 512 * 2**20
 
@@ -79,15 +80,16 @@ def read_csv(path: Path, *required: str) -> Iterator[TableRow]:
 
 def read_parquet(path: Path, *required: str, optional: Sequence[str] = ()) -> Iterator[TableRow]:
     try:
-        table = pq.ParquetFile(pa.BufferReader(read_bytes(path, "table", MAX_BYTES))).read()
+        file = pq.ParquetFile(pa.BufferReader(read_bytes(path, "table", MAX_BYTES)))
+        _check_columns(path, names := file.schema_arrow.names, required)
+        columns = [*required, *(name for name in optional if name in names)]
+        rows = (cells for batch in batches(file, path, columns) for cells in batch.to_pylist())
+        for line, cells in enumerate(rows, start=1):
+            yield TableRow(path, line, cells)
     except (OSError, pa.ArrowException) as error:
         raise LcmError(
             f"The table {path} is not Parquet: {first_line(error)} In a git checkout, run `git lfs pull`."
         ) from error
-    _check_columns(path, table.column_names, required)
-    columns = [*required, *(name for name in optional if name in table.column_names)]
-    for line, cells in enumerate(table.select(columns).to_pylist(), start=1):
-        yield TableRow(path, line, cells)
 
 
 def catalogue_gpu(name: str) -> DeviceSpec:

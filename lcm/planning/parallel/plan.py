@@ -13,7 +13,7 @@ from lcm.planning.arguments import check_amount, check_count
 from lcm.text import notes, table
 from lcm.units import duration, size
 
-_MOST_DEVICES = 2**22
+MOST_DEVICES = 2**20
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class Plan:
     def __post_init__(self) -> None:
         for name in ("data", "tensor", "pipeline", "microbatches"):
             check_count(name, getattr(self, name))
-        if self.devices > _MOST_DEVICES:
-            raise LcmError(f"A plan takes at most {_MOST_DEVICES:,} devices, not {self.devices:,}.")
+        check_count("A plan's devices", self.devices, MOST_DEVICES)
         if self.bucket_mib not in (None, "auto"):
             check_amount("bucket_mib", self.bucket_mib)
         if self.fsdp and self.bucket_mib is not None:

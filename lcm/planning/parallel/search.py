@@ -18,7 +18,7 @@ from lcm.graph.passes.bucketing import CANDIDATE_MIB
 from lcm.planning.arguments import check_count, reasons_for_any_placement, split_options
 from lcm.planning.parallel.layers import Layers, layers_of
 from lcm.planning.parallel.memory import PlanMemory
-from lcm.planning.parallel.plan import Bucket, Plan, PlanCost, Stage
+from lcm.planning.parallel.plan import MOST_DEVICES, Bucket, Plan, PlanCost, Stage
 from lcm.planning.parallel.schedule import PlanTimer
 from lcm.planning.parallel.tensor_parallel import TensorParallel
 from lcm.predictor import Predictor
@@ -75,7 +75,7 @@ def search_plans(
     Every plan takes `global_batch` samples a step, by default the program's batch for each device. It is an
     error if nothing fits.
     """
-    check_count("devices", devices)
+    check_count("devices", devices, MOST_DEVICES)
     planner = _planner(program, args, kwargs, network, options)
     plans = list(planner.plans(devices, _microbatch_count(planner.graph, devices, global_batch), bucket_mib))
     if not plans:
