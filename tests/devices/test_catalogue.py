@@ -43,8 +43,11 @@ def test_rates_follow_from_the_architecture(spec):
     if capability < (8, 0):
         assert spec.tf32_tflops is spec.bf16_tflops is None
         return
-    ratio = {(8, 0): 16, (9, 0): 14.8, (10, 0): 30}.get(capability)
-    ratio = ratio or (2 if "GeForce" in spec.name or "A10G" in spec.name else 4)
+    ratio = {(8, 0): 16, (9, 0): 14.8, (10, 0): 30, (10, 3): 30}.get(capability)
+    ratio = ratio or (2 if "GeForce" in spec.name else 4)
+    ratio = {"a10g": 2, "l40": 2, "h20": 3.7, "h100-nvl": 14, "h200-nvl": 14, "gb200": 31}.get(
+        spec.short_name, ratio
+    )
     assert spec.bf16_tflops == spec.fp16_tflops == pytest.approx(ratio * spec.fp32_tflops, rel=0.03)
     assert spec.tf32_tflops == pytest.approx(spec.fp16_tflops / 2, rel=0.03)
 
@@ -91,6 +94,16 @@ def test_a_pasted_name_is_the_drivers(tmp_path):
         ("= 768", '= "768"', "must be a number above 0"),
         ("= 768", "= 768e9", "memory_bandwidth_gb_s.*unit"),
         ("= 24000", "= 24", "memory_mib.*unit"),
+        ("= 24000", "= 24576000", "memory_mib.*unit"),
+        ("= 768", "= 768000", "memory_bandwidth_gb_s.*unit"),
+        ("cache_mib = 6", "cache_mib = 6144", "cache_mib.*unit"),
+        ("processors = 64", "processors = 8192", "not CUDA cores"),
+        ("= 27.8", "= 27800", "fp32_tflops.*unit"),
+        ("= 27.8", "= 0.0278", "fp32_tflops.*unit"),
+        ("fp16_tflops = 111.1", "fp16_tflops = 111100", "fp16_tflops.*unit"),
+        ("fp16_tflops = 111.1", "fp16_tflops = 0.111", "fp16_tflops.*unit"),
+        ("cache_mib = 6", "cache_mib = 6\nfp64_tflops = 434", "fp64_tflops.*unit"),
+        ("cache_mib = 6", "cache_mib = 6\nlink_gb_s = 0.9", "link_gb_s.*unit"),
         ('"8.6"', '"sm_86"', 'must look like "8.9"'),
         ('"8.6"', "86", 'must look like "8.9"'),
         ("cache_mib = 6", 'cache_mib = 6\ninline_ecc = "no"', "inline_ecc must be true or false"),

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import lcm
-from lcm.devices import local_cpu, names, resolve_device
+from lcm.devices import local_cpu, local_cuda, names, resolve_device
+from lcm.devices.catalogue import catalogue
 from lcm.devices.local_cuda import spec_from
 from lcm.store.record import device_key
 
@@ -71,13 +72,46 @@ def test_a_local_gpu_takes_its_catalogue_entry_with_its_real_memory(two_gpus):
         resolve_device("cuda:2")
 
 
-def test_another_gpu_gets_its_datasheet_from_its_clocks():
-    # NVIDIA gives the RTX 4080 48.7 TFLOP/s in fp32, 97.5 in fp16 with fp32 accumulation, and 717 GB/s.
-    clocks = {"clock_rate": 2_505_000, "memory_clock_rate": 11_201_000, "memory_bus_width": 256}
-    spec = spec_from(card("NVIDIA GeForce RTX 4080", 76, (8, 9), **clocks))
-    assert [spec.fp32_tflops, spec.fp16_tflops, spec.memory_bandwidth_gb_s] == pytest.approx(
-        [48.7, 97.5, 717], rel=0.01
+@pytest.mark.parametrize("listed", catalogue(), ids=lambda spec: spec.short_name)
+def test_a_gpus_clocks_give_its_datasheet_without_the_catalogue(listed, monkeypatch):
+    monkeypatch.setattr(local_cuda, "find", lambda name: None)
+    capability = listed.compute_capability
+    lanes = 64 if capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
+    clock_khz = listed.fp32_tflops * 1e9 / (2 * lanes * listed.processors)
+    spec = spec_from(card(listed.name, listed.processors, capability, clock_rate=clock_khz))
+    for rate in ("tf32_tflops", "fp16_tflops", "bf16_tflops", "fp8_tflops", "int8_tops", "fp64_tflops"):
+        tolerance = 0.25 if rate == "fp64_tflops" and capability == (9, 0) else 0.07
+        assert (getattr(spec, rate) or 0) == pytest.approx(getattr(listed, rate) or 0, rel=tolerance), rate
+
+
+@pytest.mark.parametrize(
+    ("name", "processors", "capability", "clocks", "datasheet"),
+    [
+        ("NVIDIA RTX A5000", 64, (8, 6), (1695, 8001, 384), [27.8, 111.1, 768]),
+        ("NVIDIA A30", 56, (8, 0), (1440, 1215, 3072), [10.3, 165, 933]),
+        ("NVIDIA L20", 92, (8, 9), (2520, 9001, 384), [59.8, 119.5, 864]),
+        ("NVIDIA H20-3e", 78, (9, 0), (1980, 3201, 6144), [39.5, 148, 4900]),
+        ("Quadro RTX 6000", 72, (7, 5), (1770, 7001, 384), [16.3, 130.5, 672]),
+        ("NVIDIA GeForce GTX 1660 Ti", 24, (7, 5), (1770, 6001, 192), [5.44, 0, 288]),
+    ],
+)
+def test_another_gpu_gets_its_datasheet_from_its_clocks(name, processors, capability, clocks, datasheet):
+    reported = {"clock_rate": clocks[0] * 1000, "memory_clock_rate": clocks[1] * 1000}
+    spec = spec_from(card(name, processors, capability, **reported, memory_bus_width=clocks[2]))
+    assert [spec.fp32_tflops, spec.fp16_tflops or 0, spec.memory_bandwidth_gb_s] == pytest.approx(
+        datasheet, rel=0.02
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "processors", "gib", "short_name"),
+    [("3060", 28, 11.7, "rtx3060"), ("3060", 28, 7.7, "rtx3060-8gb"), ("3080", 70, 11.7, "rtx3080-12gb")],
+)
+def test_two_sizes_under_one_name_are_told_apart(model, processors, gib, short_name):
+    properties = card(f"NVIDIA GeForce RTX {model}", processors, (8, 6))
+    properties.total_memory = int(gib * 2**30)
+    spec = spec_from(properties)
+    assert (spec.short_name, device_key(spec)) == (short_name, properties.name)
 
 
 def test_a_part_of_a_known_gpu_is_another_device():
