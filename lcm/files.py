@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # The least memory that each mark of JSON stands for, once parsed. A key is shared, so a colon takes it back.
-_PARSED_BYTES = {b"[": 56, b",": 8, b".": 24, b'"': 25, b":": -50}
+_PARSED_BYTES = {b"{": 64, b"[": 56, b",": 8, b".": 24, b'"': 25, b":": -50}
 _MOST_GROWTH = 16
 """Parsed, a graph or a trace takes up to ten times its size, and a file of empty lists over twenty."""
 # tomllib takes time and memory in the square of a key's parts.
@@ -142,16 +142,17 @@ def read_json(
     what: str,
     limit_bytes: int,
     compact: Callable[[dict[str, Any]], Any] | None = None,
-    object_bytes: int = 64,
+    mark_bytes: Mapping[bytes, int] | None = None,
 ) -> Any:
     """A JSON file, plain or gzipped, in any Unicode encoding.
 
-    `compact` replaces each object once it is read, and `object_bytes` is the memory to allow for each.
+    `compact` replaces each object once it is read. `mark_bytes` is the memory to allow for each
+    occurrence of a text, where the reader will need more than parsing does.
     """
     subject = f"The {what} {path}"
     with needing(0, subject):
         content = read_bytes(path, what, limit_bytes)
-    need_bytes = _parsed_bytes(content, _PARSED_BYTES | {b"{": object_bytes})
+    need_bytes = _parsed_bytes(content, {**_PARSED_BYTES, **(mark_bytes or {})})
     if need_bytes > _MOST_GROWTH * limit_bytes:
         raise LcmError(
             f"{subject} is no {what}: its values would take {need_bytes / 2**30:,.1f} GiB of memory."

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, expanded, is_stream, write_atomically
+from lcm.ram import needing
 from lcm.store.record import Record
 from lcm.store.rows import COLUMNS, from_row, to_row
 from lcm.store.sqlite import VERSION, Store
@@ -73,7 +74,7 @@ def _encode(table: pa.Table, max_file_bytes: int) -> list[bytes]:
 
 def _read(path: Path) -> Iterator[Record]:
     try:
-        with path.open("rb") as content:
+        with needing(0, f"The export {path}"), path.open("rb") as content:
             file = pq.ParquetFile(content)
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)
             if version is None:

@@ -33,7 +33,7 @@ def batches(file: pq.ParquetFile, path: Path, columns: list[str]) -> Iterator[pa
         # A value that rows share is stored once, so each row may be as large as the whole group.
         rows = min(max(_BATCH_BYTES // max(group_bytes, 1), 1), _BATCH_ROWS)
         page_bytes = group_bytes * min(_BATCH_ROWS / max(group.num_rows, 1), 1)
-        with needing(2 * page_bytes, f"Unpacking {path}"):
+        with needing(3 * page_bytes, f"Unpacking {path}"):  # The page, the batch and its Python values.
             for batch in file.iter_batches(rows, [index], columns, use_threads=False):
                 if (left_bytes := left_bytes - batch.nbytes) < 0:
                     raise too_dense

@@ -33,8 +33,8 @@ _CATEGORIES = {
 # The 2021 schema files torch's own annotations under ops.
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)")
 _USED_ARGS = ("device", "finished", "Input Dims", "Input type", "Input Strides", "Concrete Inputs")
-_EVENT_BYTES = 450
-"""The memory for an event, with its share of the calls and costs that are made from it."""
+_MARK_BYTES = {b'"ph"': 450, b",": 20}
+"""The memory for an event, with its share of the calls and costs made from it, and for any other value."""
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _NO_WORK = {"ph": "M"}
 """It stands for each entry that lcm has no use for."""
@@ -88,7 +88,7 @@ class Recording:
 
 
 def read_recording(path: PathLike, limit_bytes: int = MAX_BYTES) -> Recording:
-    document = read_json(path, "trace", limit_bytes, partial(_compact, {}), _EVENT_BYTES)
+    document = read_json(path, "trace", limit_bytes, partial(_compact, {}), _MARK_BYTES)
     if isinstance(document, list):
         document = {"traceEvents": document}
     if isinstance(document, dict) and "traceEvents" not in document and {"nodes", "schema"} <= set(document):
