@@ -20,7 +20,7 @@ _OPTIONAL = (
 )
 _FIELDS = ("version", "name", "aliases", "compute_capability", "inline_ecc", *_REQUIRED, *_OPTIONAL)
 # Wider than any GPU, yet narrow enough to catch GiB for MiB, bytes for GB, or CUDA cores for processors.
-_SANE = {
+_SANE: dict[str, tuple[float, float]] = {
     "memory_mib": (512, 4 * 10**6),
     "memory_bandwidth_gb_s": (10, 10**5),
     "cache_mib": (0.1, 1000),
