@@ -9,6 +9,7 @@ Check = Callable[[Any], bool]
 
 _NUMBERS = (float, int, bool)
 _PLAIN: dict[Any, Check] = {
+    NoneType: lambda value: value is None,
     bool: lambda value: value in (False, True),
     str: lambda value: isinstance(value, str),
     **dict.fromkeys([int, float], lambda value: type(value) in _NUMBERS and abs(value) < 2**63),
@@ -40,6 +41,9 @@ def _check(hint: Any) -> Check:
     if origin in (Union, UnionType) and parts[1:] == (NoneType,):
         present = _check(parts[0])
         return lambda value: value is None or present(value)
+    if origin in (Union, UnionType):
+        choices = [_check(part) for part in parts]
+        return lambda value: any(check(value) for check in choices)
     if origin is tuple:
         item = _check(parts[0])
         any_length = parts[-1] is Ellipsis
