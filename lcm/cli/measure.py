@@ -9,6 +9,7 @@ from typer import Option
 
 from lcm.cli.options import AllowOpsOption, ProgramArgument, ProgramOptions, StoreOption, store_path
 from lcm.cli.output import OutputOptions
+from lcm.errors import LcmError
 
 if TYPE_CHECKING:
     from lcm.cost import Cost
@@ -50,7 +51,9 @@ def command(
     )
 
     def measured(*given: Any, **step: Any) -> "Cost":
-        return measuring(named_program(program, options, *given, **step), **step)
+        named = named_program(program, options, *given, **step)
+        step.pop("quantization", None)
+        return measuring(named, **step)
 
     output.show(options.call(measured, program))
 
@@ -58,7 +61,13 @@ def command(
 def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) -> "UserProgram":
     """The program that `options.call` built for `name`, with a Builder that lets a worker do the same."""
     from lcm.profiling.live import Builder, UserProgram
+    from lcm.tracing.quantized.weights import read_quantization
 
+    if read_quantization(step.get("quantization")):
+        raise LcmError(
+            "lcm predicts quantised kernels, but has none to run. Pass --quantization none, or build the "
+            "model with its library's own layers in a file.py:function."
+        )
     builder = Builder(f"{__name__}:build", json.dumps({"name": name, "options": asdict(options)}))
     program, args, kwargs = given
     return UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer"), builder)

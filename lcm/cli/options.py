@@ -74,13 +74,23 @@ class ProgramOptions:
     dtype: Annotated[str | None, Option(help="The weights' dtype: fp32, fp16 or bf16.")] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the NHWC layout.")] = False
     lora_rank: Annotated[int | None, Option(min=1, help="Train LoRA adapters of this rank alone.")] = None
+    lora_targets: Annotated[
+        str | None, Option(metavar="A,B", help="The layers that get adapters. Default: all linear ones.")
+    ] = None
+    lora_dropout: Annotated[float | None, Option(help="The dropout before each adapter.")] = None
+    quantization: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT", help="Of frozen linear weights: nf4, int4, int8, fp8, nvfp4, mxfp4 or none."
+        ),
+    ] = None
     checkpointing: Annotated[
         bool, Option("--checkpointing", help="Recompute activations in the backward pass.")
     ] = False
     train: Annotated[bool, Option("--train", help="Forward, loss, backward and the optimizer.")] = False
-    optimizer: Annotated[str | None, Option(help="With --train: sgd, adam, adamw, adamw_fused and more.")] = (
-        None
-    )
+    optimizer: Annotated[
+        str | None, Option(help="With --train: sgd, adamw, adamw_fused, adamw_8bit and more.")
+    ] = None
     autocast: Annotated[str | None, Option(help="Run under autocast: fp16 or bf16.")] = None
     compile: Annotated[bool, Option("--compile", help="Run under torch.compile.")] = False
     compile_mode: Annotated[
@@ -99,7 +109,7 @@ class ProgramOptions:
         if self.optimizer and not self.train:
             raise LcmError("--optimizer is part of a training step. Add --train, or leave it out.")
         build = dataclasses.asdict(self)
-        step = {name: build.pop(name) for name in ("optimizer", "autocast", "compile")}
+        step = {name: build.pop(name) for name in ("optimizer", "autocast", "compile", "quantization")}
         if (mode := build.pop("compile_mode")) is not None:
             step["compile"] = mode
         settings = Step(matmul_tf32=build.pop("tf32"), cudnn_benchmark=build.pop("cudnn_benchmark"))

@@ -41,6 +41,7 @@ def dumps(graph: "Graph") -> str:
             "target": asdict(graph.target),
             "assumptions": graph.assumptions,
             "guessed": graph.guessed,
+            **({"quantization": graph.quantization} if graph.quantization else {}),
             "ops": list(numbers),
             "nodes": nodes,
             "python_calls": [node.python_calls for node in graph.nodes],
@@ -110,6 +111,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         target=Target(**checked_fields(Target, target)),
         assumptions=tuple(_typed(line, str) for line in document["assumptions"]),
         guessed=_typed(document["guessed"], bool),
+        quantization=tuple(_typed(name, str) for name in document.get("quantization", ())),
         name=_typed(document["name"], str),
         batch_size=document["batch_size"] and _typed(document["batch_size"], int),
     )

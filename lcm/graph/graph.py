@@ -33,6 +33,8 @@ class Graph:
     batch_size: int | None = None
     from_file: bool = field(default=False, compare=False)
     """It was loaded rather than traced here, so the custom ops that it names are run only on opt-in."""
+    quantization: tuple[str, ...] = ()
+    """The formats of its quantised weights. Their kernels were chosen for the target."""
 
     def __len__(self) -> int:
         return len(self.nodes)

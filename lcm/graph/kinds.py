@@ -40,12 +40,19 @@ NATIVE_CONVOLUTION = "lcm.native_convolution"
 COLLECTIVE_PREFIX = "collective."
 # The kernels of serving engines. `analytic.work.engines` makes their ops.
 QUANTIZED_LINEAR, PAGED_ATTENTION, EXPERTS = "lcm.quantized_linear", "lcm.paged_attention", "lcm.experts"
+# Those of quantisation libraries, from `analytic.work.quantized`.
+QUANTIZE, DEQUANTIZE, PACKED_MATMUL = "lcm.quantize", "lcm.dequantize", "lcm.packed_matmul"
+BLOCKWISE_UPDATE = "lcm.blockwise_update"
 _OWN_KINDS: dict[str, Kind] = {
     FUSED: "fused",
     KERNEL: "kernel",
     QUANTIZED_LINEAR: "matmul",
     PAGED_ATTENTION: "attention",
     EXPERTS: "matmul",
+    QUANTIZE: "copy",
+    DEQUANTIZE: "copy",
+    PACKED_MATMUL: "matmul",
+    BLOCKWISE_UPDATE: "optimizer",
 }
 
 # ATen names without the underscores at either end, and without "_backward", which shares its forward's kind.

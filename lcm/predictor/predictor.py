@@ -28,6 +28,7 @@ from lcm.profiling.live import UserProgram
 from lcm.profiling.measurer import Measurer
 from lcm.store.sqlite import Default, open_store
 from lcm.tracing import as_graph
+from lcm.tracing.quantized.weights import read_quantization
 
 Errors = Literal["raise", "return"]
 
@@ -146,6 +147,7 @@ class Predictor:
         optimizer: Any = None,
         autocast: Any = None,
         compile: bool | str = False,
+        quantization: str | Mapping[str, str] | None = None,
     ) -> Cost:
         """The cost of one step of a module, a function over tensors or a `Graph`. See `lcm.capture`."""
         step = {
@@ -154,6 +156,7 @@ class Predictor:
             "optimizer": optimizer,
             "autocast": autocast,
             "compile": compile,
+            "quantization": quantization,
         }
         (cost,) = self._answer([self._question(step, program, args, kwargs)], Budget(self.budget_s))
         return cost
@@ -230,7 +233,9 @@ class Predictor:
         self, step: dict[str, Any], program: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> _Question:
         graph = as_graph(program, args, kwargs, self.device, **step)
-        if isinstance(program, Graph) or prohibition(self.device, self._policy):
+        # The program itself would run without the quantisation that was asked for.
+        differs = graph.quantization and read_quantization(step.get("quantization"))
+        if isinstance(program, Graph) or differs or prohibition(self.device, self._policy):
             return _Question(graph, None)
         return _Question(graph, UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer")))
 
@@ -279,6 +284,7 @@ def predict(
     optimizer: Any = None,
     autocast: Any = None,
     compile: bool | str = False,
+    quantization: str | Mapping[str, str] | None = None,
     fallback: Fallback = "auto",
     tolerance: float = defaults.TOLERANCE,
     budget_s: float = defaults.BUDGET_S,
@@ -307,5 +313,13 @@ def predict(
         expandable_segments=expandable_segments,
     )
     return predictor.predict(
-        program, args, kwargs, train=train, loss=loss, optimizer=optimizer, autocast=autocast, compile=compile
+        program,
+        args,
+        kwargs,
+        train=train,
+        loss=loss,
+        optimizer=optimizer,
+        autocast=autocast,
+        compile=compile,
+        quantization=quantization,
     )

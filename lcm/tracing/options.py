@@ -12,6 +12,8 @@ from lcm.errors import LcmError, unknown
 from lcm.graph import Step, Target
 from lcm.graph.step import COMPILE_MODES, OTHER_BACKEND
 from lcm.tracing.layouts import DTYPE_NAMES
+from lcm.tracing.quantized import optimizers
+from lcm.tracing.quantized.weights import Quantization, read_quantization
 
 DTYPE_ALIASES = {
     **dict.fromkeys(["fp16", "float16", "half"], torch.float16),
@@ -37,15 +39,19 @@ class Options:
     """None, an optimizer, or a function from parameters to one."""
     autocast: torch.dtype | None
     compile: bool | str
+    quantization: Quantization = None
 
 
-def read_options(train: bool, loss: Any, optimizer: Any, autocast: Any, compile: bool | str) -> Options:
+def read_options(
+    train: bool, loss: Any, optimizer: Any, autocast: Any, compile: bool | str, quantization: Any = None
+) -> Options:
     for name, value in {"loss": loss, "optimizer": optimizer}.items():
         if value is not None and not train:
             raise LcmError(f"{name}= is part of a training step. Pass train=True too, or leave it out.")
     if loss is not None and not callable(loss):
         raise LcmError(f"loss must be a function from the model's output to a scalar, not {loss!r:.60}.")
-    return Options(bool(train), loss, _optimizer(optimizer), _autocast_dtype(autocast), read_compile(compile))
+    dtype, formats = _autocast_dtype(autocast), read_quantization(quantization)
+    return Options(bool(train), loss, _optimizer(optimizer), dtype, read_compile(compile), formats)
 
 
 def read_compile(compile: Any) -> bool | str:
@@ -126,8 +132,11 @@ def step_of(train: bool, optimizer: str | None, autocast: torch.dtype | None, co
 def _optimizer(optimizer: Any) -> Any:
     if isinstance(optimizer, str):
         name = optimizer.strip().lower().replace("-", "_")
+        if name in optimizers.BY_NAME:
+            return optimizers.BY_NAME[name]
         if name not in _OPTIMIZERS:
-            raise unknown("optimizer", optimizer, _OPTIMIZERS, "An optimizer, or its class, works too.")
+            names = [*_OPTIMIZERS, *optimizers.BY_NAME]
+            raise unknown("optimizer", optimizer, names, "An optimizer, or its class, works too.")
         kind, settings = _OPTIMIZERS[name]
         return partial(getattr(torch.optim, kind), **settings)
     if optimizer is None or callable(optimizer) or hasattr(optimizer, "step"):

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from lcm.tracing import detection, opaque
 from lcm.tracing.cuda import kernels
 from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.quantized import libraries
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn, traced_device
 from lcm.tracing.tape import active
@@ -103,6 +104,7 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
         ]
     return [
         *optional,
+        *libraries.replacements(),
         (torch._ops.HigherOrderOperator, "dispatch", opaque.higher_order),
         (torch.autocast, "__init__", _make_autocast),
         (torch.autocast, "__enter__", _enter_autocast),

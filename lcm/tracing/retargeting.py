@@ -6,6 +6,7 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph
 from lcm.tracing.cuda.rechoosing import with_attention_for
+from lcm.tracing.quantized.kernels import has_same_kernels
 
 _ATTENTION = ("aten._scaled_dot_product", "aten._safe_softmax")
 
@@ -21,6 +22,11 @@ def retargeted(graph: Graph, device: DeviceSpec) -> Graph:
         )
     if source.compute_capability == device.compute_capability:
         return graph
+    if graph.quantization and not has_same_kernels(graph, device.compute_capability or (8, 0)):
+        raise LcmError(
+            f"The graph was traced for {source.device}, and {device} has other quantised kernels. "
+            f'Trace again with device="{device.local or device.short_name}".'
+        )
     if any(op.name.startswith(_ATTENTION) for op in graph.nodes.ops):
         graph = with_attention_for(graph, device)
     return replace(

@@ -1,5 +1,6 @@
 """One step of a copied program, in its steady state."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
@@ -10,11 +11,12 @@ import torch
 from lcm.errors import LcmError
 from lcm.graph import Graph, TensorSpec
 from lcm.tracing.assembly import assemble
-from lcm.tracing.copying import Copier
 from lcm.tracing.options import Options, is_factory, loss_of, step_of
 from lcm.tracing.precision import as_it_ran
+from lcm.tracing.quantized.weights import format_marked
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn
+from lcm.tracing.substitution import StandInCopier
 from lcm.tracing.tape import Allocation
 
 _LOSS_ADVICE = (
@@ -23,7 +25,9 @@ _LOSS_ADVICE = (
 
 
 class Stepper:
-    def __init__(self, recorder: Recorder, copier: Copier, options: Options, with_gradients: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, copier: StandInCopier, options: Options, with_gradients: bool
+    ) -> None:
         self._recorder, self._copier, self._options = recorder, copier, options
         self._with_gradients = with_gradients or options.train
 
@@ -160,8 +164,27 @@ class Stepper:
             note(
                 "The model is in eval() mode, so this training step has no dropout and updates no statistics."
             )
+        self._remark_on_states()
         if optimizer is None and not any(entry.phase == "optimizer" for entry in self._recorder.tape.entries):
             note("This training step has no optimizer, so neither its update nor its state is counted.")
+
+    def _remark_on_states(self) -> None:
+        """Their dtype goes without saying only where everything is in float32."""
+        note, sizes = self._recorder.tape.note, Counter[str]()
+        for optimizer in self._copier.optimizers:
+            for _, spec in _tensors_in(list(getattr(optimizer, "state", {}).values()), set()):
+                sizes[spec.dtype] += spec.numel if spec.shape else 0
+            if getattr(optimizer, "is_paged", False):
+                note(
+                    "The paged optimizer's states are counted as on the GPU. Where memory runs short they "
+                    "move to the host, which makes the step slower than this."
+                )
+        if not sizes.total():
+            return
+        ((dtype, _),) = sizes.most_common(1)
+        weights = self._copier.parameters.values()
+        if dtype != "float32" or any(w.dtype != torch.float32 or format_marked(w) for w in weights):
+            note(f"The optimizer's states are {'8-bit (uint8)' if dtype == 'uint8' else dtype}.")
 
 
 def _tensors_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Allocation, TensorSpec]]:

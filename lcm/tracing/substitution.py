@@ -8,6 +8,7 @@ from torch import nn
 from lcm.graph import StorageKind
 from lcm.tracing import sparse
 from lcm.tracing.copying import Copier
+from lcm.tracing.quantized import libraries
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn
 
@@ -18,6 +19,7 @@ class StandInCopier(Copier):
         self.paths = recorder.scopes.paths
         self._recorder = recorder
         self._lent: list[tuple[nn.Module, dict[str, Any]]] = []
+        self.parameters: dict[str, torch.Tensor] = {}
 
     def lend(self, module: nn.Module) -> None:
         """Give a module that the program found by another way its copy's state, until `restore`."""
@@ -36,12 +38,20 @@ class StandInCopier(Copier):
         for module, state in self._lent:
             object.__setattr__(module, "__dict__", state)
 
+    def _module(self, module: nn.Module, path: str) -> nn.Module:
+        if module._parameters and self._recorder.placement.cuda:
+            for name, original, plain in libraries.substitutes(module, self._recorder.target):
+                if id(original) not in self._copies:
+                    self._remember(original, self.copy(plain, f"{path}.{name}" if path else name))
+        return super()._module(module, path)
+
     def _twin(self, real: torch.Tensor, kind: StorageKind, name: str) -> torch.Tensor:
         twin = self._stand_in(real, kind, name)
         if real.requires_grad:
             twin.requires_grad_()
         if isinstance(real, nn.Parameter):
             twin._is_param = True  # type: ignore[attr-defined]
+            self.parameters[name] = twin
         if type(twin) is StandIn and not isinstance(real, StandIn):
             for key, value in vars(real).items():  # such as a quantised weight's scales
                 setattr(twin, key, self.copy(value, f"{name}.{key}", kind))

@@ -18,13 +18,14 @@ from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import Options, read_arguments, read_options, target_of
 from lcm.tracing.patches import DeviceRewriter, NeedsCuda, autocast_reset, tracing_environment
 from lcm.tracing.precision import settings_kept
+from lcm.tracing.quantized.quantizer import Quantizer
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.retargeting import retargeted
 from lcm.tracing.saving import writes_diverted
 from lcm.tracing.stepping import Stepper
 from lcm.tracing.substitution import StandInCopier
 
-STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile")
+STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile", "quantization")
 _MAX_HOST_ELEMENTS = 2**22
 
 
@@ -51,6 +52,7 @@ def capture(
     optimizer: Any = None,
     autocast: torch.dtype | str | None = None,
     compile: bool | str = False,
+    quantization: str | Mapping[str, str] | None = None,
 ) -> Graph:
     """One step of `program` as the ops that `device` would run. Nothing is computed, and nothing is changed.
 
@@ -62,12 +64,16 @@ def capture(
     A function that runs its own backward pass is traced as it is. `autocast` is a dtype. `compile` asks
     for the cost under ``torch.compile``, without compiling: it is True, or a mode such as
     "reduce-overhead".
+
+    `quantization` is the format of the frozen or inference-only linear and expert weights, apart from the
+    output head and routers: "nf4", "int4", "int8", "fp8", "fp8_block", "nvfp4" or "mxfp4". It may have a
+    group size, as in "int4:32". A mapping from parameters' names to formats quantises just those.
     """
     spec = resolve_device(device)
     if isinstance(program, Graph):
-        step = dict(zip(STEP_OPTIONS, (train, loss, optimizer, autocast, compile), strict=True))
+        step = dict(zip(STEP_OPTIONS, (train, loss, optimizer, autocast, compile, quantization), strict=True))
         return as_graph(program, args, kwargs, spec, **step)
-    options = read_options(train, loss, optimizer, autocast, compile)
+    options = read_options(train, loss, optimizer, autocast, compile, quantization)
     return trace(program, *read_arguments(args, kwargs), target_of(spec), options)
 
 
@@ -140,6 +146,7 @@ def _record(
     recorder.on_unknown_module = copier.lend
     stepper = Stepper(recorder, copier, options, attempt.with_gradients)
     stepper.load(program, args, kwargs)
+    quantizer = Quantizer(copier, recorder.target, options)
     if not attempt.separate_host:
         recorder.tape.note("The program makes tensors without naming a device; lcm put them on the GPU.")
     with ExitStack() as stack:
@@ -149,6 +156,7 @@ def _record(
         if attempt.rewrites_devices:
             stack.enter_context(DeviceRewriter())
         graph = stepper.steady_graph()
+    graph = quantizer.applied(graph)
     name = getattr(program, "__name__", None) or type(copier.roots[0] if copier.roots else program).__name__
     images = detection.batch_size(next(iter((*args, *kwargs.values())), None), copier.roots)
     return replace(graph, name=name, batch_size=(copier.batch_size if images is None else images) or None)

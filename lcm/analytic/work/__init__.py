@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from lcm.analytic.work import contractions, engines, formulas, linalg, streams
+from lcm.analytic.work import contractions, engines, formulas, linalg, quantized, streams
 from lcm.analytic.work.record import Work
 from lcm.graph import Op
 from lcm.graph.kinds import Kind, kind_of
@@ -12,6 +12,7 @@ from lcm.graph.passes.fusion import body
 
 __all__ = ["Work", "work_of"]
 
+_OWN_RULES = engines.RULES | quantized.RULES
 _WIDE = ("float64", "complex64", "complex128")
 
 
@@ -19,7 +20,7 @@ _WIDE = ("float64", "complex64", "complex128")
 def work_of(op: Op) -> Work:
     kind = kind_of(op)
     work = Work(kind, kind) if kind in ("view", "collective") else streams.count_bytes(op, kind)
-    if rule := engines.RULES.get(op.name) or _RULES.get(kind) or formulas.rule_for(op.name):
+    if rule := _OWN_RULES.get(op.name) or _RULES.get(kind) or formulas.rule_for(op.name):
         try:
             rule(op, work)
         except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):

@@ -1,31 +1,11 @@
 """The kernels of serving engines, which torch has no op for: each as an op, and its work."""
 
-from typing import NamedTuple
-
+from lcm.analytic.work.formats import FORMATS, FP8
 from lcm.analytic.work.record import Work
 from lcm.graph import Input, Op, TensorSpec
 from lcm.graph.kinds import EXPERTS, PAGED_ATTENTION, QUANTIZED_LINEAR
 
 _dense = TensorSpec.contiguous
-_FP8, _FP4 = "float8_e4m3fn", "float4_e2m1fn_x2"
-
-
-class Format(NamedTuple):
-    bits: float
-    """For each weight, with its share of the scales."""
-    arithmetic: str
-    """The dtype that the matrix units multiply. Activations are quantised to it, or weights expanded."""
-
-
-FORMATS = {
-    "bf16": Format(16, "bfloat16"),
-    "fp8": Format(8, _FP8),
-    "fp8_block": Format(8 + 32 / 128**2, _FP8),
-    "int4": Format(4 + 16 / 128, "bfloat16"),
-    "mxfp4": Format(4 + 8 / 32, "bfloat16"),
-    "mxfp4_fp8": Format(4 + 8 / 32, _FP8),
-    "nvfp4": Format(4 + 8 / 16, _FP4),
-}
 
 
 def quantized_linear(rows: int, inner: int, columns: int, format: str) -> Op:
@@ -43,7 +23,7 @@ def paged_attention(
     It also writes their keys and values to the cache. A `window` of 0 is full attention.
     """
     query = _dense((batch, heads, new, head_size), "bfloat16")
-    cache = _dense((batch, kv_heads, context, head_size), _FP8 if fp8 else "bfloat16")
+    cache = _dense((batch, kv_heads, context, head_size), FP8 if fp8 else "bfloat16")
     args = (("query", Input(0)), ("keys", Input(1)), ("values", Input(2)), ("window", window))
     return Op(PAGED_ATTENTION, args, (query, cache, cache), (query,))
 

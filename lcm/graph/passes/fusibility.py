@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lcm.graph.kinds import base_name, kind_of
+from lcm.graph.kinds import DEQUANTIZE, QUANTIZE, base_name, kind_of
 from lcm.graph.op import Op, per_op
 
 # From torch/_inductor: config.max_pointwise_cat_inputs, the window above which lowering.py leaves pooling to
@@ -18,7 +18,7 @@ _LEFT_TO_ATEN = frozenset(
     cudnn_grid_sampler grid_sampler_3d upsample_bilinear2d_aa upsample_bicubic2d_aa thnn_fused_lstm_cell
     thnn_fused_gru_cell thnn_fused_lstm_cell_backward_impl thnn_fused_gru_cell_backward complex polar
     adaptive_avg_pool3d adaptive_max_pool3d""".split()  # noqa: SIM905
-)
+) | {QUANTIZE, DEQUANTIZE}
 
 
 class Loop(NamedTuple):

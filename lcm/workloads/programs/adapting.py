@@ -6,19 +6,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from lcm.errors import LcmError
+from lcm.errors import LcmError, unknown
 from lcm.tracing.options import loss_of, read_dtype
+from lcm.tracing.quantized.weights import format_marked
 from lcm.workloads.programs.program import Build, Program
+
+_LINEAR = ("Linear", "Conv1D", "Linear4bit", "LinearNF4", "LinearFP4", "Linear8bitLt")
+"""The classes of torch, GPT-2 and bitsandbytes. Other subclasses of nn.Linear may not be called as one."""
 
 
 class LoraLinear(nn.Module):
     """A frozen linear layer and its low-rank update, computed as peft does, with float32 adapters."""
 
-    def __init__(self, base: nn.Module, inputs: int, outputs: int, rank: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        base: nn.Module,
+        inputs: int,
+        outputs: int,
+        rank: int,
+        device: torch.device,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         self.base = base
-        self.down = nn.Linear(inputs, rank, bias=False, device=device, dtype=torch.float32)
-        self.up = nn.Linear(rank, outputs, bias=False, device=device, dtype=torch.float32)
+        self.dropout = nn.Dropout(dropout) if dropout else None
+        self.lora_down = nn.Linear(inputs, rank, bias=False, device=device, dtype=torch.float32)
+        self.lora_up = nn.Linear(rank, outputs, bias=False, device=device, dtype=torch.float32)
 
     @property
     def weight(self) -> Any:
@@ -30,8 +43,16 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = self.base(x)
+        if not format_marked(self.base._parameters.get("weight")):
+            return (result + self._update(x.to(torch.float32))).to(result.dtype)
+        # peft's quantised layers leave the casts to autocast where it is on, and add in the result's dtype.
+        if torch.is_autocast_enabled():
+            return result + self._update(x)
+        return result + self._update(x.to(torch.float32)).to(result.dtype)
+
+    def _update(self, x: torch.Tensor) -> torch.Tensor:
         # The factor is alpha over the rank; its value does not change the work.
-        return (result + self.up(self.down(x.to(torch.float32))) * 2.0).to(result.dtype)
+        return self.lora_up(self.lora_down(self.dropout(x) if self.dropout else x)) * 2.0
 
 
 def adapted(program: Program, build: Build) -> Program:
@@ -49,7 +70,7 @@ def adapted(program: Program, build: Build) -> Program:
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = _converted(tensor.data, None, True)
     if build.lora_rank:
-        _add_lora(model, build.lora_rank)
+        _add_lora(model, build.lora_rank, build.lora_targets, build.lora_dropout or 0.0)
     if build.checkpointing:
         _enable_checkpointing(model)
     args = tuple(_converted(value, dtype, build.channels_last) for value in program.args)
@@ -77,21 +98,38 @@ def _converted(value: Any, dtype: torch.dtype | None, channels_last: bool) -> An
     return value.to(dtype or value.dtype, memory_format=formats.get(value.dim(), torch.preserve_format))
 
 
-def _add_lora(model: nn.Module, rank: int) -> None:
-    """Add adapters to every linear layer but the output head, like peft's "all-linear"."""
-    finders = (getattr(model, name, None) for name in ("get_output_embeddings", "get_classifier"))
-    heads = [find() for find in finders if find]
+def _add_lora(model: nn.Module, rank: int, targets: str | None, dropout: float) -> None:
     model.requires_grad_(False)
-    for parent in list(model.modules()):
-        for name, layer in list(parent.named_children()):
-            transposed = type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
-            if (type(layer) is nn.Linear or transposed) and not any(layer is head for head in heads):
-                weight: Any = layer.weight
-                outputs, inputs = weight.shape[::-1] if transposed else weight.shape
-                adapter = LoraLinear(layer, inputs, outputs, rank, weight.device)
-                setattr(parent, name, adapter.train(layer.training))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise LcmError("Leave out --lora-rank: the model has no linear layers to adapt.")
+    for path, layer in _lora_layers(model, targets).items():
+        weight: Any = layer.weight
+        is_linear = isinstance(layer, nn.Linear)
+        inputs, outputs = (layer.in_features, layer.out_features) if is_linear else weight.shape
+        adapter = LoraLinear(layer, inputs, outputs, rank, weight.device, dropout)  # type: ignore[arg-type]
+        model.set_submodule(path, adapter.train(layer.training))
+
+
+def _lora_layers(model: nn.Module, targets: str | None) -> dict[str, nn.Module]:
+    """By their paths. Without `targets`, every linear layer but the output head, like peft's "all-linear"."""
+    layers = {
+        path: layer
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if path and type(layer).__name__ in _LINEAR
+    }
+    if targets is None or targets == "all-linear":
+        finders = (getattr(model, name, None) for name in ("get_output_embeddings", "get_classifier"))
+        heads = [find() for find in finders if find]
+        chosen = {path: layer for path, layer in layers.items() if not any(layer is head for head in heads)}
+        if not chosen:
+            raise LcmError("Leave out --lora-rank: the model has no linear layers to adapt.")
+        return chosen
+    chosen = {}
+    for target in map(str.strip, targets.split(",")):
+        found = {path: layer for path, layer in layers.items() if f".{path}".endswith(f".{target}")}
+        if not found:
+            names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+            raise unknown("linear layer in --lora-targets", target, names)
+        chosen |= found
+    return chosen
 
 
 def _enable_checkpointing(model: Any) -> None:

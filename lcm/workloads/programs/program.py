@@ -30,11 +30,18 @@ class Build:
     channels_last: bool = False
     lora_rank: int | None = None
     checkpointing: bool = False
+    lora_targets: str | None = None
+    """Layers' names or the ends of their paths, with commas between, as in "q_proj,v_proj"."""
+    lora_dropout: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("batch", "seq", "context", "image_size", "lora_rank"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LcmError(f"{_flag(name)} must be 1 or more, not {value}.")
+        if not self.lora_rank:
+            self.refuse("lora_targets", "lora_dropout", because="there are no adapters without --lora-rank")
+        if not 0 <= (self.lora_dropout or 0) < 1:
+            raise LcmError(f"--lora-dropout must be at least 0 and under 1, not {self.lora_dropout}.")
         if self.checkpointing and not self.train:
             raise LcmError("--checkpointing changes only a training step. Add --train, or leave it out.")
         if self.context and self.train:

@@ -1,0 +1,141 @@
+"""The layers of bitsandbytes and torchao, as plain weights that are marked with their formats."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from lcm.analytic.work.formats import format_of, read_format
+from lcm.errors import LcmError
+from lcm.graph import Target
+from lcm.tracing.quantized import optimizers
+from lcm.tracing.quantized.weights import format_marked, mark
+
+if TYPE_CHECKING:
+    from lcm.tracing.recorder import Recorder
+
+_PLAIN = (nn.Parameter, type(None))
+_OUTLIER_COLUMNS = 8
+"""Dettmers et al. (LLM.int8, 2022) found up to 7 in models of up to 13B weights."""
+
+
+def substitutes(module: nn.Module, target: Target) -> Iterator[tuple[str, Any, Any]]:
+    """Each part of `module` that holds quantised data: its name, itself, and what to copy in its place."""
+    for name, weight in module._parameters.items():
+        if type(weight) in _PLAIN:
+            continue
+        package = type(weight).__module__.partition(".")[0]
+        if package == "bitsandbytes" and isinstance(module, nn.Linear) and name == "weight":
+            yield from _of_bitsandbytes(module, weight)
+        elif package == "torchao" and (format := _torchao_format(weight, target)):
+            dtype = getattr(weight, "orig_dtype", None) or weight.dtype  # type: ignore[union-attr]
+            yield name, weight, _plain(weight.shape, dtype, format)  # type: ignore[union-attr]
+
+
+def replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
+    """The functions of bitsandbytes that launch its kernels."""
+    if not (library := sys.modules.get("bitsandbytes")):
+        return []
+    return [
+        (library, "matmul_4bit", _matmul_4bit),
+        (library, "matmul", _matmul_8bit),
+        (library.functional, "dequantize_4bit", _dequantize_4bit),
+        (library.functional, "optimizer_update_32bit", optimizers.library_update),
+        (library.functional, "optimizer_update_8bit_blockwise", optimizers.library_update),
+    ]
+
+
+def _plain(shape: Any, dtype: torch.dtype, format: str, **attributes: Any) -> nn.Parameter:
+    dtype = dtype if dtype.is_floating_point else torch.float16
+    weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+    vars(weight).update(attributes)
+    mark(weight, read_format(format))
+    return weight
+
+
+def _of_bitsandbytes(layer: Any, weight: Any) -> Iterator[tuple[str, Any, Any]]:
+    """A layer is quantised when it moves to a GPU, so one that is not yet counts as if it were."""
+    shape = layer.out_features, layer.in_features
+    if hasattr(weight, "quant_type"):
+        state = weight.quant_state or layer.quant_state
+        nested, group = (
+            (state.nested, state.blocksize) if state else (weight.compress_statistics, weight.blocksize)
+        )
+        # On a CPU the layer would repack its weight, unless it is told that this was done.
+        light = SimpleNamespace(packing_format_for_cpu=True)
+        format = f"{'nf4' if nested else 'nf4_fp32_scales'}:{group}"
+        yield "weight", weight, _plain(shape, (state or weight).dtype, format, quant_state=light)
+        if layer.quant_state is not None:
+            yield "quant_state", layer.quant_state, light
+    elif hasattr(layer, "state") and not layer.state.has_fp16_weights:
+        state = copy.copy(layer.state)
+        state.reset_grads()
+        state.idx = None
+        yield "weight", weight, _plain(shape, weight.dtype, "int8", CB=None, SCB=None)
+        yield "state", layer.state, state
+
+
+def _torchao_format(weight: Any, target: Target) -> str | None:
+    """None for a tensor that is traced as it runs, such as one that torch's own int4 kernel multiplies."""
+    kind, both = type(weight).__name__, getattr(weight, "act_quant_kwargs", None) is not None
+    if kind == "NF4Tensor":
+        return f"nf4:{weight.block_size}"
+    if kind in ("Int4Tensor", "Int4PreshuffledTensor"):
+        return f"int4:{weight.block_size[-1]}"
+    if kind == "Int8Tensor":
+        grouped = 1 < weight.block_size[-1] < weight.shape[-1]
+        return ("int8" if both else "int8_weight_only") + f":{weight.block_size[-1]}" * grouped
+    if kind == "Float8Tensor":
+        blocks = 1 < weight.block_size[-1] < weight.shape[-1]
+        format = "fp8_weight_only" if not both else f"fp8_block:{weight.block_size[-1]}" if blocks else "fp8"
+    elif kind == "NVFP4Tensor" and both:
+        format = "nvfp4"
+    else:
+        return None
+    if (units := format_of(format).units) and (target.compute_capability or units) < units:
+        raise LcmError(
+            f"torchao's {kind} needs compute capability {units[0]}.{units[1]}, which the {target.device} "
+            "lacks. Choose a newer GPU, or quantise only the weights."
+        )
+    return format
+
+
+def _matmul_4bit(recorder: "Recorder", original: Any, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    if not format_marked(weight):
+        return original(x, weight, *args, **kwargs)
+    return nn.functional.linear(x, weight.to(x.dtype), kwargs.get("bias"))
+
+
+def _dequantize_4bit(recorder: "Recorder", original: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    return (
+        weight.clone()
+        if weight.is_floating_point() and weight.shape[-1] > 1
+        else original(weight, *args, **kwargs)
+    )
+
+
+def _matmul_8bit(recorder: "Recorder", original: Any, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    if not format_marked(weight):
+        return original(x, weight, *args, **kwargs)
+    with torch.autocast("cpu", enabled=False):
+        result = nn.functional.linear(x, weight.to(x.dtype), kwargs.get("bias"))
+    if threshold := kwargs["state"].threshold:
+        with torch.no_grad():
+            _outliers(recorder, x.reshape(-1, x.shape[-1]), result.reshape(-1, result.shape[-1]), threshold)
+    return result
+
+
+def _outliers(recorder: "Recorder", rows: torch.Tensor, result: torch.Tensor, threshold: float) -> None:
+    """LLM.int8 multiplies the columns with large inputs apart. The host waits twice to find them."""
+    recorder.tape.note(f"Each int8 layer's input was taken to have {_OUTLIER_COLUMNS} columns of outliers.")
+    large = rows.abs() >= threshold
+    large.any()
+    recorder.synchronize()
+    large.any(dim=0)
+    recorder.synchronize()
+    columns = rows[:, :_OUTLIER_COLUMNS].clone()
+    result.addmm(columns, rows.new_ones(columns.shape[1], result.shape[1]))
