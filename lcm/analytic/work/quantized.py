@@ -1,10 +1,16 @@
 """The kernels of quantisation libraries, which torch has no op for: each as an op, and its work."""
 
+import math
+
 from lcm.analytic.work.access import Access
 from lcm.analytic.work.engines import distinct_experts
 from lcm.analytic.work.record import Work
 from lcm.graph import Input, Op, TensorSpec
 from lcm.graph.kinds import BLOCKWISE_UPDATE, DEQUANTIZE, PACKED_MATMUL, QUANTIZE
+
+_TILE_ROWS, _UNPACKING_OPS = 128, 2.0
+"""A kernel unpacks each weight anew for each tile of rows. Round numbers that bring a pair of such matmuls
+near aiconfigurator's int4 and mxfp4 experts."""
 
 
 def dequantize(packed: TensorSpec, result: TensorSpec) -> Op:
@@ -45,6 +51,9 @@ def _packed_matmul(op: Op, work: Work) -> None:
     work.batch, work.m, work.groups, work.detail = 1, rows, held, "grouped" if held > 1 else ""
     work.matrix_flops = 2.0 * rows * work.n * work.k
     work.lane_ops = op.outputs[0].numel
+    if work.dtype in ("float16", "bfloat16", "float32"):
+        tiles = active * math.ceil(rows / active / _TILE_ROWS)
+        work.lane_ops += _UNPACKING_OPS * tiles * work.n * work.k
 
 
 def _blockwise_update(op: Op, work: Work) -> None:
