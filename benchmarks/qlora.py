@@ -1,6 +1,6 @@
 """Fine-tuning, with and without LoRA and quantisation, is checked against the runs of fms-acceleration.
 
-python benchmarks/qlora.py FOLDER [--gpus N] [--model NAME]
+python benchmarks/qlora.py FOLDER [--gpus N] [--model NAME] [--old-loss]
 
 They ran on A100s of 80 GB, under transformers 4.48 and torch 2.4, and nothing was fitted to them. Each is
 rebuilt with the installed libraries. A "prepared" run has the layers of bitsandbytes and went through peft's
@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 import lcm
 from lcm.planning import Plan, predict_plan
@@ -83,6 +84,13 @@ def graph_of(model, lora_rank, quantization, kbit_prepared, dtype, autocast, bat
     )
 
 
+def old_loss(logits, labels, vocab_size, **_):
+    """Like that of transformers 4.48, it shifts the float32 logits and not only the labels."""
+    logits = logits.float()
+    shifted = logits[..., :-1, :].contiguous()
+    return torch.nn.functional.cross_entropy(shifted.view(-1, vocab_size), labels[..., 1:].flatten())
+
+
 def cost_of(run, a100):
     graph, gpus = graph_of(*(run[name] for name in STEP)), int(run["gpus"])
     if gpus == 1:
@@ -100,7 +108,10 @@ def main():
     parser.add_argument("folder", type=Path, help="the folder with fms-acceleration's fine-tuning.csv")
     parser.add_argument("--gpus", help="only the runs on so many GPUs")
     parser.add_argument("--model", help="only the runs of this model, such as mistral-7b")
+    parser.add_argument("--old-loss", action="store_true", help="compute the loss as transformers 4.48 did")
     options = parser.parse_args()
+    if options.old_loss:
+        LOSS_MAPPING["ForCausalLM"] = old_loss
     with (options.folder / "fine-tuning.csv").open(newline="", encoding="utf-8") as file:
         runs = [
             run

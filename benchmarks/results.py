@@ -45,6 +45,8 @@ BENCHMARKS = {
     "memory_pepr": "memory.py pepr",
     "neusight_plans": "neusight_plans.py $LCM_PUBLIC_DATA/neusight",
     "plan_search": "plan_search.py",
+    "qlora": "qlora.py $LCM_PUBLIC_DATA/fms-acceleration --gpus 1",
+    "qlora_old_loss": "qlora.py $LCM_PUBLIC_DATA/fms-acceleration --gpus 1 --model mistral-7b --old-loss",
     "repeatability": "repeatability.py",
     "runs": "runs.py $RECORDING --stored data/runs/h100.parquet",
     "scaling": "scaling.py",

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Inductor's trial builds take most of a minute.
+os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the Hub for a kernel.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 # A shell's background job ignores Ctrl-C, which some tests send.

@@ -84,6 +84,14 @@ def test_the_bytes_are_those_that_bitsandbytes_stores(nested):
     assert stored.size_bytes == sum(part.nbytes for part in parts)
 
 
+def test_an_int8_layer_that_keeps_its_full_weights_holds_both():
+    model = nn.Sequential(bnb.nn.Linear8bitLt(WIDTH, 2 * WIDTH, device="meta")).to(BF16).eval()
+    kernels, held_bytes = summary(capture(plain(), quantization="int8"))
+    assert summary(capture(model)) == (kernels, held_bytes + 2 * 2 * WIDTH**2)
+    with pytest.raises(LcmError, match="has_fp16_weights=False"):
+        capture(model, train=True)
+
+
 def test_the_search_for_outliers_makes_the_host_wait():
     graph = capture(of_bitsandbytes("int8", "meta", threshold=6.0))
     assert graph.nodes.sync.sum() == 2
@@ -111,7 +119,7 @@ def test_layers_of_torchao(config, format, device, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit", "PagedAdamW32bit"])
-@pytest.mark.filterwarnings("ignore:Paged optimizers")
+@pytest.mark.filterwarnings("error:Paged optimizers")
 def test_optimizers_of_bitsandbytes(name):
     model = plain().requires_grad_(True)
     own, named = (

@@ -144,7 +144,7 @@ def _copies(node: Node) -> bool:
 
 def _product(node: Node, weights: Mapping[int, _Weight]) -> _Product | None:
     places = _operands(node)
-    if sum(number in weights for number in node.inputs) != 1 or not node.op.outputs[0].numel:
+    if not places or sum(number in weights for number in node.inputs) != 1 or not node.op.outputs[0].numel:
         return None
     for at, other in zip(places, places[::-1], strict=True):
         spec, weight = node.op.inputs[at], weights.get(node.inputs[at])
@@ -194,6 +194,8 @@ class _Rewriter:
                 weights[node.outputs[0]] = source._replace(gathered_from=source.gathered_from or experts)
             elif not _is_view(node):
                 self._rewrite(node)
+            if node.sync and self._nodes:
+                self._nodes[-1] = self._nodes[-1]._replace(sync=True)
             last.append(max(len(self._nodes) - 1, 0))
         return self._renumbered(last)
 
@@ -351,8 +353,7 @@ class _Rewriter:
             self.storages[result.storage] = Storage(result.spec.span_bytes, allocated_at=len(self._nodes))
         self._python_calls += _LIBRARY_CALLS * (not op.name.startswith("aten."))
         op, numbers = self._ops.setdefault(op, op), tuple(tensor.storage for tensor in inputs)
-        sync = node.sync and result.storage in node.outputs
-        self._emit(node._replace(op=op, inputs=numbers, outputs=(result.storage,), sync=sync))
+        self._emit(node._replace(op=op, inputs=numbers, outputs=(result.storage,), sync=False))
 
     def _emit(self, node: Node) -> None:
         if node.python_calls not in (None, self._python_calls):

@@ -46,6 +46,7 @@ def replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
         (library.functional, "dequantize_4bit", _dequantize_4bit),
         (library.functional, "optimizer_update_32bit", optimizers.library_update),
         (library.functional, "optimizer_update_8bit_blockwise", optimizers.library_update),
+        (library.optim.optimizer.Optimizer8bit, "get_state_buffer", optimizers.library_state),
     ]
 
 
@@ -71,11 +72,15 @@ def _of_bitsandbytes(layer: Any, weight: Any) -> Iterator[tuple[str, Any, Any]]:
         yield "weight", weight, _plain(shape, (state or weight).dtype, format, quant_state=light)
         if layer.quant_state is not None:
             yield "quant_state", layer.quant_state, light
-    elif hasattr(layer, "state") and not layer.state.has_fp16_weights:
+    elif hasattr(layer, "state"):
         state = copy.copy(layer.state)
         state.reset_grads()
         state.idx = None
-        yield "weight", weight, _plain(shape, weight.dtype, "int8", CB=None, SCB=None)
+        plain = _plain(shape, weight.dtype, "int8", CB=None, SCB=None)
+        if state.has_fp16_weights:  # It keeps them beside their int8 copy.
+            full = nn.Parameter(torch.empty_like(plain), requires_grad=False)
+            vars(plain).update(full=full, trained=weight.requires_grad)
+        yield "weight", weight, plain
         yield "state", layer.state, state
 
 
@@ -121,6 +126,11 @@ def _dequantize_4bit(recorder: "Recorder", original: Any, weight: Any, *args: An
 def _matmul_8bit(recorder: "Recorder", original: Any, x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
     if not format_marked(weight):
         return original(x, weight, *args, **kwargs)
+    if kwargs["state"].has_fp16_weights:
+        if weight.trained and torch.is_grad_enabled():
+            raise LcmError("lcm cannot train the weights of a Linear8bitLt. Pass it has_fp16_weights=False.")
+        if kwargs["state"].is_training:  # They are quantised anew.
+            weight.full.to(torch.int8)
     with torch.autocast("cpu", enabled=False):
         result = nn.functional.linear(x, weight.to(x.dtype), kwargs.get("bias"))
     if threshold := kwargs["state"].threshold:

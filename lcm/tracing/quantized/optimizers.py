@@ -62,6 +62,15 @@ BY_NAME = {
 """Mostly as the Trainer of transformers names them."""
 
 
+def library_state(
+    recorder: "Recorder", original: Any, optimizer: Any, parameter: Any, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """The library would take the parameter for a CPU's, and warn that it cannot page."""
+    if not recorder.placement.cuda:
+        return original(optimizer, parameter, dtype)
+    return torch.zeros_like(parameter, dtype=dtype)
+
+
 def library_update(
     recorder: "Recorder", original: Any, name: str, gradient: Any, parameter: Any, *args: Any, **kwargs: Any
 ) -> None:
