@@ -85,7 +85,7 @@ def with_quantized_kernels(graph: Graph, weights: Mapping[int, tuple[str, Tensor
 def only_multiplied(graph: Graph, candidates: set[int]) -> set[int]:
     """Those of these storages that are a matmul's operand, directly or through a copy, and nothing else."""
     origin = {number: number for number in candidates}
-    multiplied, others = set(), set()
+    multiplied, others = set[int](), set[int]()
     for node in graph.nodes:
         for at, number in enumerate(node.inputs):
             if number not in origin or _is_view(node):

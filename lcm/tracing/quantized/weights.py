@@ -48,7 +48,7 @@ def mark_chosen(
     if not isinstance(quantization, str):
         _mark_named(quantization, roots, parameters, trains)
         return {}
-    linear, spared = set(), set()
+    linear, spared = set[int](), set[int]()
     for module in (module for root in roots for module in root.modules()):
         for part in _spared_parts(module):
             spared.update(map(id, part.parameters()))
