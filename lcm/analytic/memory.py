@@ -53,7 +53,7 @@ class MemoryReplay:
         return MemoryProfile(
             peak_op=peak - 1 if peak else None,
             at_peak_bytes=dict(zip(KINDS, held[:, peak].tolist(), strict=True)),
-            timeline_bytes=dict(zip(KINDS, held[:, 1:].tolist(), strict=True)),
+            timeline_bytes=lambda: dict(zip(KINDS, held[:, 1:].tolist(), strict=True)),
         )
 
 

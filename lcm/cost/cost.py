@@ -19,11 +19,13 @@ from lcm.fields import Deferred
 from lcm.files import PathLike, write_atomically
 from lcm.graph import Node, StorageKind
 from lcm.graph.kinds import kind_of
+from lcm.ram import needing
 from lcm.units import duration, size
 
 if TYPE_CHECKING:
     import pandas
 
+_BYTES_AN_OP = 1200
 Bound = Literal["compute", "memory", "host"]
 
 
@@ -55,15 +57,21 @@ def headroom(capacity_bytes: float, context_bytes: Estimate | float, needed_byte
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MemoryProfile:
     """Where the memory goes. Its keys are the storage kinds and "workspace"."""
 
     peak_op: int | None
     """The id of the op that runs at the peak, or None if no op raises it."""
     at_peak_bytes: Mapping[StorageKind | str, int]
-    timeline_bytes: Mapping[StorageKind | str, Sequence[int]] = field(repr=False)
+    timeline_bytes: Deferred[Mapping[StorageKind | str, Sequence[int]]] = Deferred()
     """What is allocated while each op runs."""
+
+    def __repr__(self) -> str:
+        return f"MemoryProfile(peak_op={self.peak_op}, at_peak_bytes={self.at_peak_bytes})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryProfile, (self.peak_op, self.at_peak_bytes, self.timeline_bytes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,6 +108,7 @@ class Cost:
     compiled: bool | None = None
     compile_mode: str | None = None
     """torch.compile's mode, such as "default"."""
+    _op_count: int = 0
 
     @property
     def fits(self) -> bool | None:
@@ -118,7 +127,10 @@ class Cost:
 
     @cached_property
     def ops(self) -> tuple[OpCost, ...]:
-        return tuple(self._ops())
+        with needing(
+            self._op_count * _BYTES_AN_OP, f"A list of {self._op_count:,} ops", "The totals need no list."
+        ):
+            return tuple(self._ops())
 
     @cached_property
     def memory(self) -> MemoryProfile | None:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lcm.cost.fit import fit_text
 from lcm.cost.ops import GroupCost, main_modules
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Row = tuple[str, ...]
 
 TOP_LEVEL = "(top level)"
+MOST_TABULATED_OPS = 500_000
+"""The summary of a larger step has its totals alone, since the tables would take minutes."""
 _TABLE_ROWS = 5
 _LONGEST_NAME = 60
 _BOUNDS = {
@@ -48,19 +50,23 @@ class Summary:
 
 
 def summarise(cost: "Cost") -> Summary:
+    return Summary(
+        title=f"{cost.name or 'The step'} on {cost.device or 'an unknown device'}",
+        facts=[*_time_facts(cost), *_mode_facts(cost), *_memory_facts(cost)],
+        tables=_tables(cost) if cost._op_count <= MOST_TABULATED_OPS else [],
+        reasons_title="Uncertain" if cost.uncertain else "Notes",
+        reasons=cost.reasons,
+    )
+
+
+def _tables(cost: "Cost") -> list[list[Any]]:
     modules = main_modules(cost.ops, _TABLE_ROWS)
     tables = [_costliest("module", modules), _costliest("op", cost.group_by("name"))]
     if len(phases := cost.group_by("phase")) > 1:
         tables.insert(0, _costliest("phase", phases))
     if set(modules) <= {""}:
         del tables[-2]
-    return Summary(
-        title=f"{cost.name or 'The step'} on {cost.device or 'an unknown device'}",
-        facts=[*_time_facts(cost), *_mode_facts(cost), *_memory_facts(cost)],
-        tables=[rows for rows in tables if len(rows) > 1],
-        reasons_title="Uncertain" if cost.uncertain else "Notes",
-        reasons=cost.reasons,
-    )
+    return [rows for rows in tables if len(rows) > 1]
 
 
 def _time_facts(cost: "Cost") -> list[tuple[str, str]]:

@@ -90,6 +90,7 @@ def cost_from(
         batch_size=graph.batch_size,
         bundle_hash=bundle_hash,
         memory_limit_bytes=limit_bytes,
+        _op_count=len(forecast.graph),
         _ops=(lambda: whole.ops) if whole.device_time_ms else partial(_op_costs, forecast),
         _memory=(lambda: whole.memory or _profile(forecast, device, expandable))
         if whole.device_time_ms

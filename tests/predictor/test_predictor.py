@@ -10,6 +10,7 @@ import torch
 
 import lcm
 from lcm.analytic.memory import context
+from lcm.cost import summary
 from lcm.predictor import footprint
 
 
@@ -186,3 +187,9 @@ def test_memory_is_replayed_once_and_only_when_it_is_read(monkeypatch):
     assert cost.time_ms.value > 0 and not calls
     assert cost.fits and cost.peak_memory_bytes <= cost.reserved_memory_bytes and cost.reasons is cost.reasons
     assert len(calls) == 1
+
+
+def test_the_summary_of_a_huge_step_lists_no_ops(monkeypatch):
+    monkeypatch.setattr(summary, "MOST_TABULATED_OPS", 1)
+    cost = lcm.predict(lambda x: x.sin().cos(), (torch.empty(8, 64),), device="h100", store=None)
+    assert "peak memory" in str(cost) and "aten.sin" not in str(cost) and "ops" not in vars(cost)

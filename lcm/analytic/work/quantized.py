@@ -4,6 +4,7 @@ import math
 
 from lcm.analytic.work.access import Access
 from lcm.analytic.work.engines import distinct_experts
+from lcm.analytic.work.formats import FP8
 from lcm.analytic.work.record import Work
 from lcm.graph import Input, Op, TensorSpec
 from lcm.graph.kinds import BLOCKWISE_UPDATE, DEQUANTIZE, PACKED_MATMUL, QUANTIZE
@@ -11,6 +12,7 @@ from lcm.graph.kinds import BLOCKWISE_UPDATE, DEQUANTIZE, PACKED_MATMUL, QUANTIZ
 _TILE_ROWS, _UNPACKING_OPS = 128, 2.0
 """A kernel unpacks each weight anew for each tile of rows. Round numbers that bring a pair of such matmuls
 near aiconfigurator's int4 and mxfp4 experts."""
+_MOST_LEARNED_ROWS = 64
 
 
 def dequantize(packed: TensorSpec, result: TensorSpec) -> Op:
@@ -54,6 +56,10 @@ def _packed_matmul(op: Op, work: Work) -> None:
     if work.dtype in ("float16", "bfloat16", "float32"):
         tiles = active * math.ceil(rows / active / _TILE_ROWS)
         work.lane_ops += _UNPACKING_OPS * tiles * work.n * work.k
+    # The network gives these a fraction of the time that vLLM's take, so it must not vouch for them.
+    has_one_scale = work.dtype == FP8 and packed.shape[2] == work.k
+    if held > 1 and (rows > _MOST_LEARNED_ROWS * active or has_one_scale):
+        work.variant, work.detail, work.launches = "other.matmuls", "", 3
 
 
 def _blockwise_update(op: Op, work: Work) -> None:
