@@ -8,13 +8,21 @@ from typing import Any
 
 from lcm.errors import LcmError, first_line, unknown
 from lcm.graph import Graph
-from lcm.workloads.programs import hugging_face, script, vision
+from lcm.workloads.programs import diffusion, hugging_face, script, vision
 from lcm.workloads.programs.program import Build, Program
 
 __all__ = ["Build", "Program", "load_program"]
 
-_LIBRARIES = {"timm": vision.load_timm, "torchvision": vision.load_torchvision, "hf": hugging_face.load}
-_FORMS = "A program is timm:NAME, torchvision:NAME, hf:NAME_OR_CONFIG, file.py:function or a saved graph."
+_LIBRARIES = {
+    "timm": vision.load_timm,
+    "torchvision": vision.load_torchvision,
+    "hf": hugging_face.load,
+    "diffusers": diffusion.load,
+}
+_FORMS = (
+    "A program is timm:NAME, torchvision:NAME, hf:NAME_OR_CONFIG, diffusers:NAME_OR_CONFIG, file.py:function "
+    "or a saved graph."
+)
 
 
 def load_program(spec: str, **options: Any) -> Program | Graph:

@@ -1,117 +1,173 @@
 """Models of the transformers library, from a config alone."""
 
 import inspect
+import json
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lcm.errors import LcmError, first_line, require, unknown
-from lcm.files import read_json
+from lcm.errors import LcmError, require, unknown
 from lcm.tracing.options import read_dtype
-from lcm.workloads.programs import hugging_face_inputs
+from lcm.workloads.programs import config_files, hugging_face_inputs, stored_formats
 from lcm.workloads.programs.adapting import adapted, any_loss
+from lcm.workloads.programs.ignored_sizes import ignored_sizes
 from lcm.workloads.programs.program import Build, Program
 from lcm.workloads.weightless import weightless
 
-_MAX_CONFIG_BYTES = 16 * 2**20
-# Each of these is built as Python objects, one by one. The limits are far above any published model's.
-_MOST = {
-    r"(.*_)?(layers|n_layer|depths?)|(n|num)_(.*_)?(layer|blocks)": 5_000,
-    r"(n|num)_(.*_)?experts": 2**20,
-    r"num_labels": 2**22,
-}
 # For a config that names no architecture: the first of these that its model type has.
-_TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
+_TASKS = (
+    *("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"),
+    *("IMAGE_CLASSIFICATION", "CTC"),
+)
+# For an architecture that transformers has under another name: the tasks that the name's end tells of.
+_ENDINGS = {
+    "ForCausalLM|LMHeadModel": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"),
+    "ForConditionalGeneration": (
+        "IMAGE_TEXT_TO_TEXT",
+        "SEQ_TO_SEQ_CAUSAL_LM",
+        "SPEECH_SEQ_2_SEQ",
+        "CAUSAL_LM",
+    ),
+    "ForMaskedLM": ("MASKED_LM",),
+    "ForSequenceClassification": ("SEQUENCE_CLASSIFICATION",),
+    "ForTokenClassification": ("TOKEN_CLASSIFICATION",),
+}
+# Any other would have transformers fetch a kernel's code from the Hub.
+_BUILT_IN = {
+    "attn_implementation": ("eager", "sdpa", "flex_attention"),
+    "experts_implementation": ("auto", "eager", "batched_mm", "grouped_mm"),
+}
 
 
 def load(name: str, build: Build) -> Program:
     """`name` is a config file or its folder, a model type such as "llama", or a name on the Hub."""
-    return from_config(_read_config(name), build)
+    with config_files.offline():
+        known = require("transformers", "models").CONFIG_MAPPING
+    if name.lower() in known and not config_files.is_path(name):
+        return from_config({"model_type": name.lower()}, build)
+    path = config_files.find(name, stored_formats.FILES, known.keys())
+    return from_config(config_files.read(path), build, path.parent)
 
 
-def from_config(fields: Mapping[str, Any], build: Build) -> Program:
-    """`fields` are those of a config.json."""
-    transformers = require("transformers", "models")
-    known, settings = transformers.CONFIG_MAPPING, dict(fields)
-    if not isinstance(model_type := settings.get("model_type"), str):
-        raise LcmError('The config has no "model_type". Give the config.json of a transformers model.')
-    if model_type not in known:
-        hint = (
-            "lcm runs no code from the Hub: upgrade transformers, or build the model in a file.py:function."
-        )
-        raise unknown("model type", model_type, known.keys(), hint)
-    if settings.pop("quantization_config", None) and not build.dtype:
-        raise LcmError(
-            "The config is of a quantised model, which lcm cannot build from a config. "
-            "Pass --dtype bf16 for the unquantised model, or build it in a file.py:function."
-        )
-    _check_sizes(settings)
-    config = known[model_type].from_dict(settings)
-    dtype = read_dtype(build.dtype or config.dtype or torch.float32)
-    with weightless():
-        model = _architecture(transformers, config)._from_config(config, dtype=dtype)
-    model.train(build.train)
-    kwargs = hugging_face_inputs.make(model, dtype, build)
+def from_config(fields: Mapping[str, Any], build: Build, folder: Path | None = None) -> Program:
+    """`fields` are those of a config.json. With its `folder`, the model is as `from_pretrained` leaves it."""
+    remarks: list[str] = []
+    config_files.check_sizes(fields)
+    schemes = stored_formats.read(fields, folder, build, remarks.append)
+    with config_files.offline():
+        transformers = require("transformers", "models")
+        config = _config(transformers, fields, remarks.append)
+        architecture = _architecture(transformers, config, remarks.append)
+        dtype = _dtype(config, build, bool(schemes), remarks.append)
+        text = config.get_text_config()
+        with weightless():
+            model = architecture._from_config(
+                text if architecture.config_class is type(text) else config, dtype=dtype
+            )
+        if folder:
+            _keep_in_float32(model, dtype)
+        model.train(build.train)
+        kwargs = hugging_face_inputs.make(model, dtype, build, remarks.append)
     if build.train and "use_cache" in inspect.signature(model.forward).parameters:
         kwargs["use_cache"] = False
+    if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        remarks.append("transformers runs every token of this model through every expert, and so does lcm.")
+    formats = stored_formats.of_weights(model, schemes, _checkpoint_names(model)) if schemes else {}
+    remarks += ignored_sizes(fields, config, model)
+    program = Program(model, (), kwargs, None if "labels" in kwargs else any_loss, remarks=tuple(remarks))
     # The model has its dtype already, and keeps some parts in float32 on purpose.
-    return adapted(
-        Program(model, (), kwargs, None if "labels" in kwargs else any_loss), replace(build, dtype=None)
-    )
+    return stored_formats.applied(adapted(program, replace(build, dtype=None)), formats)
 
 
-def _check_sizes(value: object, key: str = "") -> None:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            _check_sizes(item, str(name))
-    elif isinstance(value, list):
-        for item in value:
-            _check_sizes(item, key)
-    elif isinstance(value, int | float):
-        for pattern, most in _MOST.items():
-            if value > most and re.fullmatch(pattern, key):
-                raise LcmError(
-                    f"The config has {key} = {value:,}, and lcm builds at most {most:,}. Lower it."
-                )
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    transformers = require("transformers", "models")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "config.json"
-    elif not path.exists() and path.suffix.lower() != ".json":
-        if name.lower() in transformers.CONFIG_MAPPING:
-            return {"model_type": name.lower()}
-        path = _download_config(name, list(transformers.CONFIG_MAPPING.keys()))
-    fields = read_json(path, "config", _MAX_CONFIG_BYTES)
-    if not isinstance(fields, dict):
-        raise LcmError(f"{path} is not the config.json of a transformers model.")
-    return fields
-
-
-def _download_config(name: str, model_types: list[str]) -> Path:
-    try:
-        return Path(require("huggingface_hub", "models").hf_hub_download(name, "config.json"))
-    except Exception as error:
-        hint = (
-            f"Its config could not be had from the Hub ({type(error).__name__}: {first_line(error)[:80]}). "
-            "Give the path of a config.json, or log in for a gated model."
+def _config(transformers: Any, fields: Mapping[str, Any], remark: Callable[[str], None]) -> Any:
+    if not isinstance(model_type := fields.get("model_type"), str):
+        other = " For one of diffusers, write diffusers: in place of hf:." * ("_class_name" in fields)
+        raise LcmError(
+            f'The config has no "model_type". Give the config.json of a transformers model.{other}'
         )
-        raise unknown("model", name, () if "/" in name else model_types, hint) from error
+    if model_type not in transformers.CONFIG_MAPPING:
+        advice = "Upgrade transformers, or build the model in a file.py:function."
+        if twin := _named(transformers, fields.get("architectures")):
+            advice = f'If it is the {twin.__name__} of transformers, set "model_type" to "{twin.config_class.model_type}".'
+        if "auto_map" in fields:
+            raise LcmError(f"The model type {model_type!r} needs remote code, and lcm runs none. {advice}")
+        hint = f"lcm runs no remote code. {advice}"
+        raise unknown("model type", model_type, transformers.CONFIG_MAPPING.keys(), hint)
+    # Only from a file does transformers decode its infinities, and correct a model type.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_plain(fields, remark)), encoding="utf-8")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _architecture(transformers: Any, config: Any) -> Any:
-    if config.architectures:
-        found = getattr(transformers, str(config.architectures[0]), None)
-        if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-            names = [name for name in dir(transformers) if "For" in name or name.endswith("Model")]
-            raise unknown("architecture", str(config.architectures[0]), names)
+def _plain(fields: Mapping[str, Any], remark: Callable[[str], None]) -> dict[str, Any]:
+    """The fields, at every level, without those that lead to other code or files."""
+    kept = {}
+    for key, value in fields.items():
+        if key in _BUILT_IN and value not in (None, *_BUILT_IN[key]):
+            remark(f"The config's {key}, {value!r:.60}, needs kernels from elsewhere. lcm took the default.")
+        elif key not in ("auto_map", "configuration_files", *stored_formats.KEYS):
+            kept[key] = _plain(value, remark) if isinstance(value, Mapping) else value
+    return kept
+
+
+def _dtype(config: Any, build: Build, quantised: bool, remark: Callable[[str], None]) -> torch.dtype:
+    parts = (config, config.get_text_config(), *(getattr(config, name) for name in config.sub_configs))
+    if stated := build.dtype or next(filter(None, (getattr(part, "dtype", None) for part in parts)), None):
+        return read_dtype(stated)
+    if quantised:
+        remark("The config names no dtype, so lcm took bfloat16 for all that is not quantised.")
+        return torch.bfloat16
+    remark("The config names no dtype, so lcm took float32. Pass --dtype for another.")
+    return torch.float32
+
+
+def _named(transformers: Any, architectures: Any) -> Any:
+    """The class of the first architecture, whatever its capitals and underscores."""
+    if not isinstance(architectures, list) or not architectures:
+        return None
+    names = {name.replace("_", "").lower(): name for name in dir(transformers)}
+    found = getattr(transformers, names.get(str(architectures[0]).replace("_", "").lower(), ""), None)
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _architecture(transformers: Any, config: Any, remark: Callable[[str], None]) -> Any:
+    if found := _named(transformers, config.architectures):
         return found
-    tasks = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS]
-    found = next(task[type(config)] for task in (*tasks, transformers.MODEL_MAPPING) if type(config) in task)
-    return found[0] if isinstance(found, tuple) else found
+    name = str(config.architectures[0]) if config.architectures else ""
+    tasks = next((tasks for ending, tasks in _ENDINGS.items() if re.search(f"({ending})$", name)), ())
+    mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in (tasks if name else _TASKS)]
+    if not name or name.endswith("Model"):
+        mappings.append(transformers.MODEL_MAPPING)
+    found = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
+    if found is None:
+        names = [name for name in dir(transformers) if "For" in name or name.endswith("Model")]
+        raise unknown("architecture", name or config.model_type, names, "lcm runs no remote code.")
+    found = found[0] if isinstance(found, tuple) else found
+    if name:
+        remark(f"transformers has no {name}, and lcm runs no remote code, so it built {found.__name__}.")
+    return found
+
+
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """As `from_pretrained` does with routers and norms that need the precision."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    for name, tensor in model.state_dict(keep_vars=True).items() if patterns else ():
+        if tensor.is_floating_point() and re.search("|".join(patterns), name):
+            tensor.data = tensor.data.float()
+
+
+def _checkpoint_names(model: Any) -> Callable[[str], str]:
+    """From a parameter's name to the one in the model's files, which their lists of layers use."""
+    loading = require("transformers.core_model_loading", "models")
+    conversions = require("transformers.conversion_mapping", "models").get_model_conversion_mapping
+    undone = [conversion.reverse_transform() for conversion in conversions(model, add_legacy=False)[::-1]]
+    renamings = [each for each in undone if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in undone if isinstance(each, loading.WeightConverter)]
+    return lambda name: loading.rename_source_key(name, renamings, converters, reverse=True)[0].replace(
+        "*", "0"
+    )

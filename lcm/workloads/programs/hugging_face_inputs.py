@@ -1,14 +1,17 @@
 """Inputs for a transformers model: text, images or sound, with labels or a KV cache."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from lcm.errors import LcmError
+from lcm.errors import LcmError, require
 from lcm.graph import Target
 from lcm.tracing.options import read_options
 from lcm.tracing.tracer import trace
+from lcm.workloads.programs import vision_language
 from lcm.workloads.programs.program import Build
 
 _DEFAULT_TOKENS = 512
@@ -17,9 +20,11 @@ _DEFAULT_SAMPLES = 160_000
 _SAMPLES_A_LETTER = 1600
 _MAX_TOKENS = 2**27
 _TOKEN_LABELS = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""The output and the parameter have had these names, not always the same one."""
 
 
-def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
+def make(model: Any, dtype: torch.dtype, build: Build, remark: Callable[[str], None]) -> dict[str, Any]:
     """The model's keyword arguments. Token ids hold real values, since models branch on them."""
     config, batch = model.config, build.batch or 1
     accepted = inspect.signature(model.forward).parameters
@@ -41,11 +46,14 @@ def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
         raise LcmError(
             f"lcm cannot make {main} for {type(model).__name__}. Give it inputs in a file.py:function."
         )
-    # A model that compares text with images needs both; a vision-language model is given only text.
+    # A model that compares text with images needs both.
     if main == "pixel_values" or "return_loss" in accepted:
+        build.refuse("images", because=f"{type(model).__name__} takes one image for each of the --batch")
         inputs["pixel_values"] = _images(config, batch, dtype, build.image_size)
+    elif main == "input_ids" and "pixel_values" in accepted:
+        inputs = vision_language.with_images(model, inputs[main], dtype, build, remark)
     else:
-        build.refuse("image_size", because=f"{type(model).__name__} is given no images")
+        build.refuse("images", "image_size", because=f"{type(model).__name__} is given no images")
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = _ids(config, batch, build.context or build.seq)
     elif main == "pixel_values":
@@ -53,7 +61,13 @@ def make(model: Any, dtype: torch.dtype, build: Build) -> dict[str, Any]:
 
     if build.train and "labels" in accepted and (labels := _labels(type(model).__name__, inputs)) is not None:
         inputs["labels"] = labels
-    return _decode_step(model, inputs) if build.context else inputs
+    if build.static_cache:
+        inputs |= _static_cache(model, inputs, build)
+    if build.context:
+        return _decode_step(model, inputs)
+    if "logits_to_keep" in accepted and model.can_generate() and not (build.train or build.all_logits):
+        inputs["logits_to_keep"] = 1
+    return inputs
 
 
 def _ids(config: Any, batch: int, length: int | None) -> torch.Tensor:
@@ -95,6 +109,21 @@ def _labels(architecture: str, inputs: dict[str, Any]) -> torch.Tensor | None:
     return None
 
 
+def _cache_parameter(model: Any) -> str | None:
+    return next((name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters), None)
+
+
+def _static_cache(model: Any, inputs: dict[str, Any], build: Build) -> dict[str, Any]:
+    """It takes its room when it is first written, as in `generate`."""
+    name = _cache_parameter(model)
+    if name is None or not model.can_generate() or model.config.is_encoder_decoder:
+        raise LcmError(f"Leave out --static-cache: {type(model).__name__} is no decoder with a KV cache.")
+    if (tokens := inputs["input_ids"].shape[1] + bool(build.context)) > (build.static_cache or 0):
+        raise LcmError(f"The step needs room for {tokens} tokens. Raise --static-cache to that or more.")
+    text = model.config.get_text_config(decoder=True)
+    return {name: require("transformers", "models").StaticCache(text, max_cache_len=build.static_cache)}
+
+
 def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
     """Trace the prompt to learn what the model caches: layouts differ, and a sliding window keeps less."""
     outputs = []
@@ -103,10 +132,8 @@ def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
         lambda **inputs: outputs.append(model(**inputs, use_cache=True)), (), prompt, Target("cpu"), options
     )
     output = outputs[0]
-    # The output and the parameter have had these names, not always the same one.
-    names = ("cache", "past_key_values", "cache_params")
-    cache = next((output[key] for key in names if key in output), None)
-    name = next((key for key in names if key in inspect.signature(model.forward).parameters), None)
+    cache = next((output[key] for key in _CACHE_NAMES if key in output), None)
+    name = _cache_parameter(model)
     if cache is None or name is None:
         raise LcmError(f"Leave out --context: {type(model).__name__} keeps no KV cache.")
     ids = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
@@ -119,6 +146,9 @@ def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
 def _on_meta(value: Any, seen: set[int]) -> Any:
     """Replace the tensors in `value` with ones on "meta". Containers and objects are changed in place."""
     if isinstance(value, torch.Tensor):
+        if not value.dim():  # A static cache counts its tokens in a tensor.
+            with suppress(LcmError):
+                return torch.tensor(value.item(), dtype=value.dtype)
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     if type(value) is tuple:
         return tuple(_on_meta(item, seen) for item in value)

@@ -1,6 +1,6 @@
 """A model with its inputs, and the options that it is built with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,10 @@ class Program(NamedTuple):
     loss: Callable[[Any], Any] | None = None
     """The loss of a training step. It is None if the model computes its own."""
     name: str = ""
+    quantization: Mapping[str, str] | None = None
+    """The formats that its files give for its weights, by the names of the parameters."""
+    remarks: tuple[str, ...] = ()
+    """What was assumed or left out in building it. They join the answer's reasons."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,17 @@ class Build:
     lora_targets: str | None = None
     """Layers' names or the ends of their paths, with commas between, as in "q_proj,v_proj"."""
     lora_dropout: float | None = None
+    images: int | None = None
+    """For each sequence of a vision-language model."""
+    static_cache: int | None = None
+    """The tokens that a KV cache of fixed size has room for."""
+    all_logits: bool = False
+    """A prefill keeps the logits of every token, and not only of the last."""
+    stored_formats: bool = True
+    """The weights are quantised as the model's files say."""
 
     def __post_init__(self) -> None:
-        for name in ("batch", "seq", "context", "image_size", "lora_rank"):
+        for name in ("batch", "seq", "context", "image_size", "lora_rank", "images", "static_cache"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LcmError(f"{_flag(name)} must be 1 or more, not {value}.")
         if not self.lora_rank:
@@ -46,6 +58,13 @@ class Build:
             raise LcmError("--checkpointing changes only a training step. Add --train, or leave it out.")
         if self.context and self.train:
             raise LcmError("--context asks for a decode step, which is not trained. Use --seq with --train.")
+        if self.train:
+            self.refuse("static_cache", because="a training step keeps no KV cache")
+
+    def refuse_language_options(self) -> None:
+        self.refuse(
+            "images", "static_cache", "all_logits", because="only a language model from hf: takes that"
+        )
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if any of these options is given. Ignoring one would answer a different question."""

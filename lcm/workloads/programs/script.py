@@ -20,6 +20,7 @@ _SIZES = ("batch", "seq", "context", "image_size")
 @writes_diverted()
 def load(file: str, name: str, build: Build) -> Program:
     """The function is given those of the sizes that it has parameters for. What it saves is dropped."""
+    build.refuse_language_options()
     module = _imported(Path(file))
     if not callable(function := getattr(module, name, None)):
         own = [

@@ -54,6 +54,7 @@ def cross_entropy(output: Any) -> torch.Tensor:
 
 
 def _classifier(model: torch.nn.Module, input_size: tuple[int, int, int], build: Build) -> Program:
+    build.refuse_language_options()
     build.refuse("seq", "context", because="an image model takes --image-size")
     channels, height, width = input_size
     size = build.batch or 1, channels, build.image_size or height, build.image_size or width

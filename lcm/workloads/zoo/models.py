@@ -155,7 +155,7 @@ class ZooModel:
             )
         else:
             options["context" if self.decode else "seq"] = self.length
-            program = hugging_face.from_config(self._config(), Build(**options))
+            program = hugging_face.from_config(self._config(), Build(all_logits=True, **options))
         assert not isinstance(program, Graph)
         loss = program.loss if self.train else None
         return program.model.train(self.train), program.args, program.kwargs, loss
