@@ -170,7 +170,10 @@ def _allocations(graph: Graph, device: DeviceSpec, workspace_bytes: np.ndarray |
     if on_gpu and (kept := cublas_workspaces(graph, device)):
         parts.append(np.array([(size, kind, node + 1, 0, last) for node, size in kept]).T)
     if on_gpu and graph.step.cuda_graphs:  # A CUDA graph reads its own copies of the inputs.
-        copied = sizes[storages.kind == STORAGE_KINDS["input"]]
+        # A cache that grows is an input like any other. A static one stays where it is.
+        replaced = (storages.allocated_at < 0) & (storages.freed_after >= 0)
+        grows = replaced & (storages.kind == STORAGE_KINDS["kv_cache"])
+        copied = sizes[grows | (storages.kind == STORAGE_KINDS["input"])]
         parts.append(
             np.array([copied, *np.outer([STORAGE_KINDS["input"], 1, 0, last], np.ones_like(copied))])
         )

@@ -31,7 +31,7 @@ ProgramArgument = Annotated[
     str,
     Argument(
         metavar="PROGRAM",
-        help="timm:NAME, torchvision:NAME, hf:NAME_OR_CONFIG, a saved graph, or file.py:function.",
+        help="timm:NAME, torchvision:NAME, hf:CONFIG, diffusers:CONFIG, a saved graph, or file.py:function.",
     ),
 ]
 DeviceOption = Annotated[
@@ -71,6 +71,15 @@ class ProgramOptions:
         int | None, Option(min=1, help="Cost one decode step over a KV cache of this many tokens.")
     ] = None
     image_size: Annotated[int | None, Option(min=1, help="The side of the input images.")] = None
+    images: Annotated[
+        int | None, Option(min=1, help="Give a vision-language model this many images in each sequence.")
+    ] = None
+    static_cache: Annotated[
+        int | None, Option(min=1, metavar="TOKENS", help="Use a KV cache of this fixed size.")
+    ] = None
+    all_logits: Annotated[
+        bool, Option("--all-logits", help="In a prefill, keep every token's logits and not only the last's.")
+    ] = False
     dtype: Annotated[str | None, Option(help="The weights' dtype: fp32, fp16 or bf16.")] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the NHWC layout.")] = False
     lora_rank: Annotated[int | None, Option(min=1, help="Train LoRA adapters of this rank alone.")] = None
@@ -115,13 +124,19 @@ class ProgramOptions:
         settings = Step(matmul_tf32=build.pop("tf32"), cudnn_benchmark=build.pop("cudnn_benchmark"))
         # What the user's code prints must stay out of the answer.
         with redirect_stdout(sys.stderr), torch_settings(settings):
-            loaded = load_program(program, **build)
+            loaded = load_program(program, stored_formats=self.quantization is None, **build)
             if isinstance(loaded, Graph):
                 self._refuse_any(program)
                 return function(loaded, (), None)
             loss = loaded.loss if self.train else None
+            if loaded.quantization:
+                step["quantization"] = loaded.quantization
             result = function(loaded.model, loaded.args, loaded.kwargs, train=self.train, loss=loss, **step)
-        return dataclasses.replace(result, name=loaded.name)
+        if isinstance(result, Graph):
+            return dataclasses.replace(
+                result, name=loaded.name, assumptions=(*loaded.remarks, *result.assumptions)
+            )
+        return dataclasses.replace(result, name=loaded.name, reasons=(*loaded.remarks, *result.reasons))
 
     def graph(self, program: str, device: "DeviceSpec") -> "Graph":
         from lcm.tracing import as_graph

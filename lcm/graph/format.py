@@ -45,10 +45,18 @@ def dumps(graph: "Graph") -> str:
             "ops": list(numbers),
             "nodes": nodes,
             "python_calls": [node.python_calls for node in graph.nodes],
-            "storages": graph.storages,
+            "storages": [_as_in_first_release(storage) for storage in graph.storages],
+            "kv_cache": [at for at, storage in enumerate(graph.storages) if storage.kind == "kv_cache"],
             "outputs": graph.outputs,
         }
     )
+
+
+def _as_in_first_release(storage: Storage) -> Storage:
+    """Its reader refuses a kind that it does not know, so the KV cache is listed apart."""
+    if storage.kind != "kv_cache":
+        return storage
+    return storage._replace(kind="input" if storage.is_input else "activation")
 
 
 def fields_of(document: Any, origin: PathLike) -> dict[str, Any]:
@@ -97,14 +105,18 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     _check_indices([document["batch_size"] or 0], 2**63, "batch size")
     python_calls = document.get("python_calls") or [None] * len(document["nodes"])
     _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
+    _check_indices(cached := document.get("kv_cache", []), len(document["storages"]), "storage")
+    kinds = dict.fromkeys(cached, "kv_cache")
     return dict(  # noqa: C408
         nodes=tuple(
             _node(ops[op], calls, *fields)
             for (op, *fields), calls in zip(document["nodes"], python_calls, strict=True)
         ),
         storages=tuple(
-            Storage(size, kind, first, last, name, _flag(host), values and (values[0], values[1]))
-            for size, kind, first, last, name, host, values, *_ in document["storages"]
+            Storage(
+                size, kinds.get(at, kind), first, last, name, _flag(host), values and (values[0], values[1])
+            )
+            for at, (size, kind, first, last, name, host, values, *_) in enumerate(document["storages"])
         ),
         outputs=tuple((storage, _spec(spec)) for storage, spec in document["outputs"]),
         step=step_from_document(document["step"]),
@@ -184,8 +196,10 @@ def _check(nodes: tuple[Node, ...], storages: tuple[Storage, ...], outputs: tupl
     _check_indices([*ends, *(other for node in nodes for other in node.after)], len(nodes), "node")
     _check_indices([storage.size_bytes for storage in storages], 2**63, "size")
     for index, (_, kind, first, last, *_) in enumerate(storages):
-        if kind not in STORAGE_KINDS or (first is not None and last is not None and last < first):
-            raise ValueError(f"storage {index} has a wrong kind or lifetime")
+        if kind not in STORAGE_KINDS:
+            raise ValueError(f"storage {index} has the kind {kind!r:.40}, which only a newer lcm might know")
+        if first is not None and last is not None and last < first:
+            raise ValueError(f"storage {index} has a wrong lifetime")
 
 
 def _check_indices(values: list[Any], bound: int, what: str) -> None:

@@ -14,7 +14,7 @@ from lcm.errors import LcmError
 from lcm.graph.op import Op
 
 Phase = Literal["forward", "loss", "backward", "optimizer"]
-StorageKind = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer_state"]
+StorageKind = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer_state", "kv_cache"]
 
 PHASES: dict[Phase, int] = {phase: code for code, phase in enumerate(get_args(Phase))}
 STORAGE_KINDS: dict[StorageKind, int] = {kind: code for code, kind in enumerate(get_args(StorageKind))}
@@ -35,6 +35,11 @@ class Storage(NamedTuple):
     host: bool = False
     value_range: tuple[float, float] | None = None
     """The least and greatest value of an integer or boolean input, so that synthetic data stays valid."""
+
+    @property
+    def is_input(self) -> bool:
+        """The caller passes it in, as it does the KV cache that a step starts with."""
+        return self.kind == "input" or (self.kind == "kv_cache" and self.allocated_at is None)
 
 
 class Node(NamedTuple):

@@ -29,7 +29,7 @@ PRIOR_US = {
     "index": 14.0,
     "norm": 13.0,
     "matmul": 13.0,
-    "grouped matmul": 200.0,
+    "routing": 200.0,  # sorting tokens by their experts, for each of the two projections
     "convolution": 30.0,
     "convolution backward": 35.0,
     "attention": 50.0,
@@ -154,15 +154,18 @@ def slowness(host: Host) -> np.ndarray:
 def _counts(op: Op) -> bytes:
     """The prices that the op alone incurs, as float32."""
     work = work_of(op)
-    tensors, grouped = work.parts * (work.kind == "optimizer"), work.detail.startswith("grouped")
+    tensors = work.parts * (work.kind == "optimizer")
+    # A profile shows a grouped matmul to take the host no longer than a plain one. The rest of a layer of
+    # experts takes longer than its ops' prices, and the count of each expert's tokens marks such a layer.
+    routes = op.name == "aten.histc" and (op.arg("min"), op.arg("max") + 1) == (0, op.arg("bins"))
     return _packed_counts(
-        work.kind, work.backward, work.launches, tensors, op.name == "aten._to_copy", grouped
+        work.kind, work.backward, work.launches, tensors, op.name == "aten._to_copy", routes
     )
 
 
 @lru_cache(maxsize=1024)
 def _packed_counts(
-    kind: str, backward: bool, launches: float, tensors: int, casts: bool, grouped: bool
+    kind: str, backward: bool, launches: float, tensors: int, casts: bool, routes: bool
 ) -> bytes:
     kind = {"softmax": "reduction", **dict.fromkeys(["sort", "linalg", "fft", "other"], "index")}.get(
         kind, kind
@@ -170,5 +173,5 @@ def _packed_counts(
     counts: dict[str, float] = {kind: 1}
     if kind != "view":
         counts |= {"op": 1, "launch": max(launches - 1, 0), "tensor": tensors, "cast": casts}
-        counts |= {"grouped matmul": grouped, f"{kind} backward": backward}
+        counts |= {"routing": 2 * routes, f"{kind} backward": backward}
     return np.array([counts.get(name, 0) for name in _NAMES[:_BY_OP]], "f4").tobytes()

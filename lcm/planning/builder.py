@@ -95,7 +95,7 @@ class GraphBuilder:
         given = iter(operands)
         numbers = []
         for storage in traced.storages:
-            if storage.kind == "input":
+            if storage.is_input:
                 numbers.append(next(given)._storage)
                 continue
             numbers.append(len(self._storages))

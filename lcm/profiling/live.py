@@ -111,14 +111,12 @@ class UserStep:
         self._gradients_seen: list[None] = []
 
         # A step that uses up its inputs, as decoding does a KV cache, gets new ones each time.
-        inputs = [storage for storage in present.values() if storage.kind == "input"]
+        inputs = [storage for storage in present.values() if storage.is_input]
         self._renews = any(storage.freed_after is not None or storage in written for storage in inputs)
         self.resident_bytes = sum(
             storage.size_bytes
             for storage in present.values()
-            if storage.freed_after is None
-            and not storage.host
-            and not (self._renews and storage.kind == "input")
+            if storage.freed_after is None and not storage.host and not (self._renews and storage.is_input)
         )
 
     def reset(self) -> None:

@@ -17,7 +17,16 @@ _WIDTH, _HEIGHT = 900, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76.0, 884.0, 24.0, 276.0
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")
-_STACK = ("parameter", "buffer", "optimizer_state", "input", "gradient", "activation", "workspace")
+_STACK = (
+    "parameter",
+    "buffer",
+    "optimizer_state",
+    "kv_cache",
+    "input",
+    "gradient",
+    "activation",
+    "workspace",
+)
 _MOST_POINTS = 400
 _LEAST_SHOWN = 0.002
 """The roofline omits ops under this share of the costliest op's time. They would only stretch its axes."""

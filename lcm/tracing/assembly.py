@@ -50,7 +50,8 @@ def assemble(tape: Tape, results: Sequence[tuple[Allocation, TensorSpec]]) -> Gr
 
 
 def _storage(a: Allocation) -> Storage:
-    return Storage(a.size_bytes, a.kind, a.allocated_at, a.freed_after, a.name, a.host, a.value_range)
+    kind = "kv_cache" if a.cached and a.kind in ("input", "activation") else a.kind
+    return Storage(a.size_bytes, kind, a.allocated_at, a.freed_after, a.name, a.host, a.value_range)
 
 
 def _is_spent(storage: Storage, index: int, op: Op) -> bool:

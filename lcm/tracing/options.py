@@ -40,6 +40,8 @@ class Options:
     autocast: torch.dtype | None
     compile: bool | str
     quantization: Quantization = None
+    device: DeviceSpec | None = None
+    """For the libraries that pick their kernels by more than a `Target` says."""
 
 
 def read_options(

@@ -20,8 +20,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lcm.tracing import detection, opaque
-from lcm.tracing.cuda import kernels
+from lcm.tracing import caches, detection, opaque
+from lcm.tracing.cuda import experts, kernels
 from lcm.tracing.python_calls import LIBRARIES
 from lcm.tracing.quantized import libraries
 from lcm.tracing.recorder import Recorder
@@ -105,6 +105,8 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
     return [
         *optional,
         *libraries.replacements(),
+        *experts.replacements(),
+        *caches.replacements(),
         (torch._ops.HigherOrderOperator, "dispatch", opaque.higher_order),
         (torch.autocast, "__init__", _make_autocast),
         (torch.autocast, "__enter__", _enter_autocast),

@@ -58,6 +58,8 @@ class Recorder:
         self.scopes = Scopes(self.tape)
         self.real_tensors = RealTensors(self.tape, self.device)
         self.data_dependent = DataDependent(self, conditions_hold)
+        self.bandwidth_bytes_per_s = 0.0
+        """Of the target's memory, by which transformers picks its experts. At 0 it takes grouped_mm."""
         self.mixed_devices = False
         self.pretends_gpu, self.pretended_gpu = cuda, False
         """Whether ``torch.cuda.is_available()`` is true even without a GPU, and whether that was used."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph
+from lcm.tracing.cuda.experts import with_experts_for
 from lcm.tracing.cuda.rechoosing import with_attention_for
 from lcm.tracing.quantized.kernels import has_same_kernels
 
@@ -29,6 +30,7 @@ def retargeted(graph: Graph, device: DeviceSpec) -> Graph:
         )
     if any(op.name.startswith(_ATTENTION) for op in graph.nodes.ops):
         graph = with_attention_for(graph, device)
+    graph = with_experts_for(graph, device.compute_capability)
     return replace(
         graph, target=replace(source, compute_capability=device.compute_capability, device=device.name)
     )

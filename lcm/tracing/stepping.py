@@ -11,6 +11,7 @@ import torch
 from lcm.errors import LcmError
 from lcm.graph import Graph, TensorSpec
 from lcm.tracing.assembly import assemble
+from lcm.tracing.caches import is_cache
 from lcm.tracing.options import Options, is_factory, loss_of, step_of
 from lcm.tracing.precision import as_it_ran
 from lcm.tracing.quantized.weights import format_marked
@@ -42,6 +43,7 @@ class Stepper:
             self._recorder.tape.note("The optimizer has parameters that are not the model's.")
         self._loss = copy(self._options.loss, "loss", "input")
         self._copier.release()
+        self._label_caches()
 
     def steady_graph(self) -> Graph:
         """The first step may build caches or optimizer state that later ones find; then the second counts."""
@@ -90,6 +92,8 @@ class Stepper:
         )
         if trains:
             self._remark_on_training(optimizer)
+        else:
+            self._label_caches(*output.values() if isinstance(output, Mapping) else ())
         compiled = (
             options.compile
             if isinstance(options.compile, str)
@@ -149,6 +153,11 @@ class Stepper:
         twin = self._recorder.traced(stray).requires_grad_()
         twin.grad = stray.grad
         return twin
+
+    def _label_caches(self, *results: Any) -> None:
+        for cache in filter(is_cache, (*self._args, *self._kwargs.values(), *results)):
+            for allocation, _ in _tensors_in(cache, set()):
+                allocation.cached = True
 
     def _label_optimizer_state(self) -> None:
         for optimizer in self._copier.optimizers:

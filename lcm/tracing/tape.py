@@ -22,6 +22,8 @@ class Allocation:
     value_range: tuple[float, float] | None = None
     counts_unused: bool = False
     """It takes room on the device even if no op touches it, as a module's unused weight does."""
+    cached: bool = False
+    """A KV cache has held it."""
 
 
 @dataclass(slots=True, eq=False)

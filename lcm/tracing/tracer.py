@@ -14,6 +14,7 @@ from lcm.devices import DeviceLike, DeviceSpec, resolve_device
 from lcm.errors import LcmError, first_line, unknown
 from lcm.graph import Graph, Target
 from lcm.tracing import detection
+from lcm.tracing.cuda import experts
 from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import Options, read_arguments, read_options, target_of
 from lcm.tracing.patches import DeviceRewriter, NeedsCuda, autocast_reset, tracing_environment
@@ -74,7 +75,7 @@ def capture(
         step = dict(zip(STEP_OPTIONS, (train, loss, optimizer, autocast, compile, quantization), strict=True))
         return as_graph(program, args, kwargs, spec, **step)
     options = read_options(train, loss, optimizer, autocast, compile, quantization)
-    return trace(program, *read_arguments(args, kwargs), target_of(spec), options)
+    return trace(program, *read_arguments(args, kwargs), target_of(spec), replace(options, device=spec))
 
 
 def as_graph(
@@ -142,6 +143,7 @@ def _record(
             "The program needs a real GPU once torch.cuda.is_available() is true, so lcm traced the path "
             "that it takes without one."
         )
+    recorder.bandwidth_bytes_per_s = experts.bandwidth_for(options)
     copier = StandInCopier(recorder)
     recorder.on_unknown_module = copier.lend
     stepper = Stepper(recorder, copier, options, attempt.with_gradients)
@@ -156,7 +158,7 @@ def _record(
         if attempt.rewrites_devices:
             stack.enter_context(DeviceRewriter())
         graph = stepper.steady_graph()
-    graph = quantizer.applied(graph)
+    graph = experts.with_experts_for(quantizer.applied(graph), recorder.target.compute_capability)
     name = getattr(program, "__name__", None) or type(copier.roots[0] if copier.roots else program).__name__
     images = detection.batch_size(next(iter((*args, *kwargs.values())), None), copier.roots)
     return replace(graph, name=name, batch_size=(copier.batch_size if images is None else images) or None)

@@ -212,6 +212,9 @@ def _guess(call: CallTemplate, conditions_hold: bool) -> tuple[Fill, str]:
     if op.outputs[-1].dtype == "int64" and (op.name in _CHOICES or op.name == "aten.multinomial"):
         source, dim = op.inputs[0], op.arg("dim", -1)
         options = source.numel if dim is None or not source.shape else source.shape[dim]
+        if op.name == "aten.topk" and options and dim in (-1, len(source.shape) - 1):
+            # Tokens that pick at random reach fewer experts than they make picks.
+            options = round(options * (1 - (1 - op.arg("k") / options) ** (source.numel // options))) or 1
         return partial(
             _in_turn, options
         ), f"the choices of {op.name[5:]} are spread evenly, as in balanced routing"

@@ -17,7 +17,6 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Op
 from lcm.graph.passes.compiled import as_compiled
-from lcm.graph.tables import STORAGE_KINDS
 from lcm.model.batch import Batch, encode, workspace_priors
 from lcm.model.host import HostWork
 from lcm.model.setting import Setting, device_key, known_as
@@ -134,7 +133,7 @@ def _read(labels: Sequence[Label], known: dict[Op, Op]) -> Iterator[_Read]:
     for ops in (structures[0].calls, structures[0].ops):
         ops[:] = [known.setdefault(op, op) for op in ops]
     for label, graph, structure in zip(labels, graphs, structures, strict=True):
-        input_bytes = int(graph.storages.size_bytes[graph.storages.kind == STORAGE_KINDS["input"]].sum())
+        input_bytes = sum(storage.size_bytes for storage in graph.storages if storage.is_input)
         yield _Read(
             structure,
             None if label.alone else HostWork.of(graph, structure),

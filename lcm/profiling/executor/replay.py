@@ -135,7 +135,7 @@ def outputs_of(
     if why := refusal((node.op for node in graph.nodes), trusted=not graph.from_file):
         raise LcmError(why)
     if not isinstance(inputs, Mapping):
-        numbers = [number for number, storage in enumerate(graph.storages) if storage.kind == "input"]
+        numbers = [number for number, storage in enumerate(graph.storages) if storage.is_input]
         if len(inputs) > len(numbers):
             raise LcmError(f"The graph has {len(numbers)} inputs, not {len(inputs)}.")
         inputs = dict(zip(numbers, inputs, strict=False))

@@ -29,7 +29,7 @@ def is_path(name: str) -> bool:
 def find(name: str, beside: Iterable[str], other_names: Iterable[str]) -> Path:
     """The config that `name` means. From the Hub, the files `beside` it come too, where there are any.
 
-    A name on the Hub may go on with a folder, as in "owner/model/unet". `other_names` are for an error's hint.
+    A name on the Hub may go on with a folder, as in "owner/model/unet". `other_names` are for hints.
     """
     if is_path(name):
         path = Path(name).expanduser()

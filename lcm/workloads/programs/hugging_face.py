@@ -93,7 +93,8 @@ def _config(transformers: Any, fields: Mapping[str, Any], remark: Callable[[str]
     if model_type not in transformers.CONFIG_MAPPING:
         advice = "Upgrade transformers, or build the model in a file.py:function."
         if twin := _named(transformers, fields.get("architectures")):
-            advice = f'If it is the {twin.__name__} of transformers, set "model_type" to "{twin.config_class.model_type}".'
+            own = twin.config_class.model_type
+            advice = f'If it is the {twin.__name__} of transformers, set "model_type" to "{own}".'
         if "auto_map" in fields:
             raise LcmError(f"The model type {model_type!r} needs remote code, and lcm runs none. {advice}")
         hint = f"lcm runs no remote code. {advice}"

@@ -1,6 +1,6 @@
 """Which weights a model's files say are quantised, and in which format.
 
-Each tool states that in a way of its own. All are read into `Scheme`s, and the first that covers a weight wins.
+Each tool states that in its own way. All are read into `Scheme`s, and the first that covers a weight wins.
 """
 
 import re
@@ -28,6 +28,7 @@ _MODELOPT = {
     "FP8_PB|FP8_BLOCK": "fp8_block",
     "^FP8": "fp8",
     "^W4|INT4": "int4",
+    "W8A16|INT8_WO": "int8_weight_only",
     "^W8|INT8": "int8",
 }
 _ROUTER = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
@@ -169,7 +170,10 @@ def _schemes(stated: Mapping[str, Any]) -> Iterator[Scheme]:
     elif method == "mxfp4":
         yield Scheme("mxfp4", ignored, Layers(["experts"]))
     elif method == "bitsandbytes" or "load_in_4bit" in stated or "load_in_8bit" in stated:
-        yield Scheme("nf4" if stated.get("load_in_4bit") or stated.get("_load_in_4bit") else "int8", ignored)
+        four_bits = "nf4" if stated.get("bnb_4bit_use_double_quant") else "nf4_fp32_scales"
+        yield Scheme(
+            four_bits if stated.get("load_in_4bit", stated.get("_load_in_4bit")) else "int8", ignored
+        )
     elif method in ("gptq", "awq", "auto-round"):
         bits, group = (
             stated.get("bits", stated.get("w_bit", 4)),
@@ -184,7 +188,7 @@ def _schemes(stated: Mapping[str, Any]) -> Iterator[Scheme]:
     elif method == "quark":
         weight = stated["global_quant_config"]["weight"]
         kind, bits = re.findall(r"(fp|int)(\d+)", weight["dtype"])[0]
-        yield Scheme(_format(kind, int(bits), weight.get("group_size")), ignored)
+        yield Scheme(_format(kind, int(bits), weight.get("group_size"), inputs_too=True), ignored)
     else:
         raise LcmError(
             f"The model is quantised with {method or 'a method'!r}, which lcm does not know. {_ADVICE}"
@@ -211,18 +215,24 @@ def _of_groups(groups: Iterable[Mapping[str, Any]], ignored: Layers) -> Iterator
     """Of compressed-tensors, where a group that names layers beats one for the class "Linear"."""
     for group in sorted(groups, key=lambda group: "Linear" in group.get("targets", ["Linear"])):
         if weights := group.get("weights"):
-            format = _format(weights.get("type", "int"), weights["num_bits"], weights.get("group_size"))
+            format = _format(
+                weights.get("type", "int"),
+                weights["num_bits"],
+                weights.get("group_size"),
+                inputs_too=bool(group.get("input_activations")),
+            )
             format = "fp8_block" if format == "fp8" and weights.get("strategy") == "block" else format
             targets = group.get("targets", ["Linear"])
             yield Scheme(format, ignored, None if "Linear" in targets else Layers(targets))
 
 
-def _format(kind: str, bits: int, group: int | None) -> str:
+def _format(kind: str, bits: int, group: int | None, *, inputs_too: bool = False) -> str:
     if bits not in (4, 8):
         raise LcmError(f"The model's weights have {bits} bits, and lcm has formats of 4 and 8. {_ADVICE}")
     if kind != "int":
         return "fp8" if bits == 8 else "mxfp4" if group == 32 else "nvfp4"
-    return f"int{bits}:{group}" if group and group > 0 else f"int{bits}"
+    name = "int4" if bits == 4 else "int8" if inputs_too else "int8_weight_only"
+    return f"{name}:{group}" if group and group > 0 else name
 
 
 def _list(value: Any) -> list[str]:

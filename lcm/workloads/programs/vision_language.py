@@ -54,8 +54,8 @@ def with_images(
         if name in accepted
     }
     remark(
-        f"Each sequence has {length} tokens of text, and {each} image{'s' * (each > 1)} of {side} by {side} pixels "
-        f"and {tokens} tokens{' each' * (each > 1)}. A processor that cuts an image into tiles makes several of one."
+        f"Each sequence has {length} tokens of text and {each * tokens} of images: {each} of {side} by {side} "
+        "pixels. If the model's processor cuts an image into tiles, count each tile in --images."
     )
     return {"input_ids": ids, **pixels, **marks}
 
