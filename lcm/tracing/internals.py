@@ -43,6 +43,11 @@ def with_spare_key() -> Iterator[None]:
         yield
 
 
+def with_python_key() -> Any:
+    """``torch.tensor`` turns dispatch to Python off while it reads the numbers in its list."""
+    return _C._SetExcludeDispatchKeyGuard(_Key.Python, False)
+
+
 def spare_key_is_taken() -> bool:
     return bool(_C._dispatch_has_backend_fallback(_Key.AutocastPrivateUse1))
 

@@ -77,6 +77,8 @@ def flex_attention(
 
 def higher_order(recorder: "Recorder", dispatch: Any, op: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.cond` and `torch.while_loop` become Python's own, as they do in eager mode."""
+    if op.name() == "custom_function_call":  # An autograd.Function under vmap, as in transformers' masks.
+        return dispatch(op, key, *args, **kwargs)
     if op.name() == "cond":
         condition, if_true, if_false, operands = args
         return (if_true if condition else if_false)(*operands)

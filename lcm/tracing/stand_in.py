@@ -55,6 +55,14 @@ class StandIn(torch.Tensor):
     def __bool__(self) -> bool:
         return bool(self.item()) if self.spec.numel == 1 else super().__bool__()
 
+    def __index__(self) -> int:
+        with internals.with_python_key():
+            return super().__index__()
+
+    def __float__(self) -> float:
+        with internals.with_python_key():
+            return super().__float__()
+
     def __setitem__(self, index: Any, value: Any) -> None:
         if type(value) in (bool, int, float) and self.is_cuda:
             value = torch.tensor(value, dtype=self.dtype, device=HOST)  # as torch does for a CUDA tensor

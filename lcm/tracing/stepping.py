@@ -51,7 +51,10 @@ class Stepper:
         first = self._step()
         built = self._held_bytes()
         replaced_inputs = any(a.kind == "input" and a.freed_after is not None for a in tape.allocations)
-        if not built or replaced_inputs:
+        started_cache = any(
+            a.cached and a.allocated_at is not None and a.freed_after is None for a in tape.allocations
+        )
+        if not built or replaced_inputs or started_cache:
             return first
         total = self._held_bytes(since_start=False)
         tape.forget(0)

@@ -42,6 +42,13 @@ _BUILT_IN = {
     "attn_implementation": ("eager", "sdpa", "flex_attention"),
     "experts_implementation": ("auto", "eager", "batched_mm", "grouped_mm"),
 }
+_SLOW_LAYERS = {
+    "Llama4TextExperts": "transformers runs every token of this model through every expert, and so does lcm.",
+    r"Mamba\w*Mixer|DeltaNet|DeltaAttention": (
+        "Its state-space or linear attention layers are costed as transformers runs them in plain PyTorch. "
+        "The kernels of mamba-ssm or flash-linear-attention take less time and memory."
+    ),
+}
 
 
 def load(name: str, build: Build) -> Program:
@@ -75,8 +82,8 @@ def from_config(fields: Mapping[str, Any], build: Build, folder: Path | None = N
         kwargs = hugging_face_inputs.make(model, dtype, build, remarks.append)
     if build.train and "use_cache" in inspect.signature(model.forward).parameters:
         kwargs["use_cache"] = False
-    if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
-        remarks.append("transformers runs every token of this model through every expert, and so does lcm.")
+    kinds = " ".join({type(module).__name__ for module in model.modules()})
+    remarks += [remark for pattern, remark in _SLOW_LAYERS.items() if re.search(pattern, kinds)]
     formats = stored_formats.of_weights(model, schemes, _checkpoint_names(model)) if schemes else {}
     remarks += ignored_sizes(fields, config, model)
     program = Program(model, (), kwargs, None if "labels" in kwargs else any_loss, remarks=tuple(remarks))

@@ -9,11 +9,11 @@ from typing import Any
 
 _SIZE = re.compile(r"^(n|num|d)_|layer|head|size|dim|expert|width|depth|hidden|embd|vocab|block|rank")
 _USUAL_NAMES = {
-    "layer|depth|block": "num_hidden_layers",
-    "kv_head|key_value": "num_key_value_heads",
-    "heads?$": "num_attention_heads",
-    "^(d_model|n_embd|dim|width|hidden_dim|embed_dim)$": "hidden_size",
-    "d_ff|ffn|mlp|inner": "intermediate_size",
+    "((n|num)_?)?(hidden_)?(layers?|blocks?)|depth": "num_hidden_layers",
+    "((n|num)_?)?(kv|key_value)_heads?": "num_key_value_heads",
+    "((n|num)_?)?(att(entio)?n_)?heads?": "num_attention_heads",
+    "d_model|n_embd|dim|width|(hidden|embed|model)_dim": "hidden_size",
+    "d_ff|n_inner|(ffn|mlp)_(hidden_)?(dim|size)": "intermediate_size",
 }
 _NAMED = 5
 
@@ -32,7 +32,7 @@ def ignored_sizes(fields: Mapping[str, Any], config: Any, model: Any) -> list[st
 
 
 def _ignored(fields: Mapping[str, Any], config: Any, code: str, prefix: str) -> Iterator[str]:
-    declared, text = inspect.signature(type(config)).parameters, config.get_text_config()
+    declared, text = list(inspect.signature(type(config)).parameters), config.get_text_config()
     own_code = inspect.getsource(sys.modules[type(config).__module__])
     for key, value in fields.items():
         if key in config.sub_configs and isinstance(value, Mapping):
@@ -44,13 +44,25 @@ def _ignored(fields: Mapping[str, Any], config: Any, code: str, prefix: str) -> 
             if getattr(text, key) != value:
                 yield f"{prefix}{key} = {value} (its text model has {getattr(text, key)})"
         elif key not in config.attribute_map and not _is_read(key, code, own_code):
-            usual = [name for pattern, name in _USUAL_NAMES.items() if re.search(pattern, key)]
-            near = difflib.get_close_matches(key, list(declared), 1, 0.8) or usual * (key.count("_") < 3)
-            meant = next((name for name in near if type(getattr(text, name, None)) is int), None)
-            if meant is None:
+            meant = _meant(key, config, declared)
+            if meant and getattr(config, meant) != value:
+                yield f"{prefix}{key} = {value} (it has {meant} = {getattr(config, meant)})"
+            # The rest are worth no word if they are switches, or repeat a size that the model does have.
+            elif not meant and value > 1 and value not in _sizes(key, config, declared):
                 yield f"{prefix}{key} = {value}"
-            elif getattr(text, meant) != value:
-                yield f"{prefix}{key} = {value} (it has {meant} = {getattr(text, meant)})"
+
+
+def _meant(key: str, config: Any, declared: list[str]) -> str | None:
+    """The size that `key` is another name for, or a slip of the pen."""
+    usual = [name for pattern, name in _USUAL_NAMES.items() if re.fullmatch(pattern, key)]
+    near = [name for name in difflib.get_close_matches(key, declared, 1, 0.85) if not key.endswith(name)]
+    return next((name for name in usual + near if type(getattr(config, name, None)) is int), None)
+
+
+def _sizes(key: str, config: Any, declared: list[str]) -> list[Any]:
+    """The values of the config's own sizes that end in the same word."""
+    ending = key.rpartition("_")[2]
+    return [getattr(config, name, None) for name in declared if name.endswith(ending)]
 
 
 def _is_read(key: str, model_code: str, config_code: str) -> bool:

@@ -1,6 +1,7 @@
 """Images for a vision-language model, laid out as its processor would, with their places in the text."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,13 +30,17 @@ def with_images(
             "images", "image_size", because="a decode step reads no image. Count its tokens in --context"
         )
     (batch, length), accepted = text.shape, inspect.signature(model.forward).parameters
+    if "cross_attention_mask" in accepted:
+        build.refuse("image_size", because="the model pads each image to the same number of tiles")
+        return {"input_ids": text, **_attended_tiles(model.config.vision_config, batch, length, each, dtype)}
     try:
         pixels, side = _pixels(model, batch, each, dtype, build.image_size)
         tokens = _tokens_of(model, pixels) // (batch * each)
         placeholder = model.config.image_token_id
     except (AttributeError, LcmError, TypeError) as error:
+        cause = first_line(error).partition(". ")[0]
         raise LcmError(
-            f"lcm cannot make these images for {type(model).__name__} ({first_line(error)[:120]}). Leave out "
+            f"lcm cannot make these images for {type(model).__name__} ({cause}). Leave out "
             "--image-size if the model has a fixed one, or give it inputs in a file.py:function."
         ) from error
     if length <= each or text.is_meta or batch * each * tokens > _MAX_TOKENS:
@@ -54,8 +59,8 @@ def with_images(
         if name in accepted
     }
     remark(
-        f"Each sequence has {length} tokens of text and {each * tokens} of images: {each} of {side} by {side} "
-        "pixels. If the model's processor cuts an image into tiles, count each tile in --images."
+        f"Each sequence has {length} tokens of text and {each * tokens} of images: {each} of {side} by "
+        f"{side} pixels. If the model's processor cuts an image into tiles, count each tile in --images."
     )
     return {"input_ids": ids, **pixels, **marks}
 
@@ -72,7 +77,8 @@ def _pixels(
     if "image_grid_thw" in accepted or "image_position_ids" in accepted:
         patch = _number(vision, "patch_size")
         merged = _number(vision, "spatial_merge_size", "merge_kernel_size", "pooling_kernel_size")
-        across = max(round((side or _DEFAULT_SIDE) / (patch * merged)), 1) * merged
+        usual = math.isqrt(getattr(vision, "default_output_length", 0)) * patch * merged or _DEFAULT_SIDE
+        across = max(round((side or usual) / (patch * merged)), 1) * merged
         if "image_position_ids" in accepted:
             places = torch.cartesian_prod(*[torch.arange(across)] * 2).flip(1).repeat(count, 1, 1)
             return pixels(count, across**2, 3 * patch**2) | {"image_position_ids": places}, across * patch
@@ -83,12 +89,23 @@ def _pixels(
     side = side or _number(vision, "image_size")
     if "pixel_attention_mask" in accepted:
         return pixels(batch, each, 3, side, side), side
-    sizes = {"image_sizes": torch.tensor([[side, side]] * count)} if "image_sizes" in accepted else {}
+    sizes = {"image_sizes": torch.tensor([[side, side]] * count)}
     if grids := getattr(model.config, "image_grid_pinpoints", None):  # The whole image, and then its tiles.
         tile = _number(vision, "image_size")
         height, width = inspect.getmodule(model).select_best_resolution([side, side], grids)  # type: ignore[union-attr]
         return pixels(count, 1 + (height // tile) * (width // tile), 3, tile, tile) | sizes, side
-    return pixels(count, 3, side, side) | sizes, side
+    return pixels(count, 3, side, side) | (sizes if vision.model_type == "pixtral" else {}), side
+
+
+def _attended_tiles(vision: Any, batch: int, length: int, each: int, dtype: torch.dtype) -> dict[str, Any]:
+    """For a model whose text attends to its images, and does not hold them, as Llama 3.2's does."""
+    tiles, side = vision.max_num_tiles, vision.image_size
+    return {
+        "pixel_values": torch.empty(batch, each, tiles, 3, side, side, dtype=dtype, device="meta"),
+        "aspect_ratio_ids": torch.ones(batch, each, dtype=torch.int64),
+        "aspect_ratio_mask": torch.ones(batch, each, tiles, dtype=torch.int64),
+        "cross_attention_mask": torch.ones(batch, length, each, tiles, dtype=torch.int64),
+    }
 
 
 def _number(config: Any, *names: str) -> int:
