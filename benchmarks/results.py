@@ -33,6 +33,7 @@ BENCHMARKS = {
     "campaign": "measuring.py --campaign data/runs/campaign.parquet",
     "cold_start": "cold_start.py",
     "collectives": "collectives.py $LCM_PUBLIC_DATA/aiconfigurator",
+    "configs": "configs.py $LCM_PUBLIC_DATA/aiconfigurator/configs",
     "coverage": "coverage.py transformers torchvision timm --data $LCM_PUBLIC_DATA",
     "ddp": "ddp.py",
     "fallback": "fallback.py data/measurements/unseen-cpu",
