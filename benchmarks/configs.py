@@ -3,9 +3,9 @@
 python benchmarks/configs.py FOLDER_OF_FOLDERS [--only TEXT]
 
 The count uses nothing of lcm's. transformers builds the model on `meta`, and a table in the script, written
-by hand from each model's files, says which matrices have how many bits. An answer is right within 0.1%. The
-count is of what transformers builds, so it leaves out the layers that predict further tokens. No real
-checkpoint was weighed.
+by hand from each model's files, says which matrices have how many bits. An answer is right within 0.1%,
+before the allocator rounds its sizes up. The count is of what transformers builds, so it leaves out the
+layers that predict further tokens. No real checkpoint was weighed.
 
 DeepSeek-V3, with its 671B weights, is then answered in a new process for each step. The seconds are the
 processor's, and they and the growth of the process's peak memory are counted from the end of the imports.
@@ -59,7 +59,8 @@ STEPS = {
 
 def answer(folder: Path, device: str = "h100", **options) -> float:
     cost = ProgramOptions(**options).call(partial(lcm.predict, device=device, store=None), f"hf:{folder}")
-    return cost.memory.at_peak_bytes["parameter"]
+    assert cost.time_ms and cost.peak_memory_bytes
+    return sum(storage.size_bytes for storage in cost.graph.storages if storage.kind == "parameter")
 
 
 def count(folder: Path) -> float:

@@ -78,6 +78,7 @@ FORMATS = {
     "nf4": _NF4._replace(scale_bits=8 + 32 / 256),
     "nf4_fp32_scales": _NF4._replace(scale_bits=32),
     "int4": Format(4, "bfloat16", "GPTQ's ExLlama", 128, 16, 4, least=(6, 0), fused_rows=_EXLLAMA),
+    "int4_symmetric": Format(4, "bfloat16", "GPTQ's ExLlama", 128, 16, least=(6, 0), fused_rows=_EXLLAMA),
     "int8": Format(8, "int8", "bitsandbytes", least=(6, 1), units=(6, 1)),
     "int8_weight_only": _CAST,
     "fp8": Format(8, FP8, "a serving engine", units=(8, 9)),

@@ -169,13 +169,16 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
             tensor.data = tensor.data.float()
 
 
-def _checkpoint_names(model: Any) -> Callable[[str], str]:
-    """From a parameter's name to the one in the model's files, which their lists of layers use."""
-    loading = require("transformers.core_model_loading", "models")
+def _checkpoint_names(model: Any) -> Callable[[str], set[str]]:
+    """From a parameter's name to those that it may have in the model's files, which list layers by them."""
     conversions = require("transformers.conversion_mapping", "models").get_model_conversion_mapping
     undone = [conversion.reverse_transform() for conversion in conversions(model, add_legacy=False)[::-1]]
-    renamings = [each for each in undone if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in undone if isinstance(each, loading.WeightConverter)]
-    return lambda name: loading.rename_source_key(name, renamings, converters, reverse=True)[0].replace(
-        "*", "0"
-    )
+
+    def names_of(name: str) -> set[str]:
+        # A renaming that is undone may catch names that it never made, so each is tried and also skipped.
+        names = {name}
+        for conversion in undone:
+            names |= {conversion.rename_source_key(each)[0].replace("*", "0") for each in names}
+        return names
+
+    return names_of

@@ -96,9 +96,9 @@ def read(
 
 
 def of_weights(
-    model: nn.Module, schemes: list[Scheme], stored_name: Callable[[str], str] = str
+    model: nn.Module, schemes: list[Scheme], stored_names: Callable[[str], set[str]] = lambda name: {name}
 ) -> dict[nn.Parameter, str]:
-    """`stored_name` gives the name that a parameter has in the model's files."""
+    """`stored_names` gives the names that a parameter may have in the model's files."""
     head = getattr(model, "get_output_embeddings", lambda: None)() or getattr(model, "score", None)
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     formats = {}
@@ -108,7 +108,7 @@ def of_weights(
             stacked = parameter.dim() == 3 and "expert" in f"{path}{type(module).__name__}".lower()
             if parameter in tables or not (stacked or (linear and key == "weight")):
                 continue
-            names = {f"{path}.{key}", stored_name(f"{path}.{key}")}
+            names = stored_names(f"{path}.{key}")
             paths = {name.removesuffix(".weight") for name in names}
             usual = module is not head and not _ROUTER.search(path)
             weight = _Weight(paths, {part for name in names for part in _stretches(name)})
@@ -140,9 +140,10 @@ def _statements(fields: Mapping[str, Any], folder: Path | None) -> Iterator[Mapp
             if tool == "modelopt" or not any(fields.get(key) for key in KEYS):
                 yield {"quant_method": tool} | _object(content.get("quantization", content))
     for level in (fields, *(value for value in fields.values() if isinstance(value, Mapping))):
-        for key in KEYS:
-            if level.get(key):
-                yield {"expert_dtype": fields.get("expert_dtype")} | _object(level[key])
+        for key in filter(level.get, KEYS):
+            stated = {"expert_dtype": fields.get("expert_dtype")} | _object(level[key])
+            # What the text model's config states is no word on the towers beside it.
+            yield stated if level is fields else stated | {"skip_modules": [_TOWERS]}
 
 
 def _object(value: object) -> dict[str, Any]:
@@ -222,6 +223,8 @@ def _of_groups(groups: Iterable[Mapping[str, Any]], ignored: Layers) -> Iterator
                 inputs_too=bool(group.get("input_activations")),
             )
             format = "fp8_block" if format == "fp8" and weights.get("strategy") == "block" else format
+            if weights.get("symmetric", True):
+                format = format.replace("int4", "int4_symmetric")
             targets = group.get("targets", ["Linear"])
             yield Scheme(format, ignored, None if "Linear" in targets else Layers(targets))
 
