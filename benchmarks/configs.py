@@ -3,7 +3,7 @@
 python benchmarks/configs.py FOLDER_OF_FOLDERS [--only TEXT]
 
 The count uses nothing of lcm's. transformers builds the model on `meta`, and a table in the script, written
-by hand from each model's files, says which matrices have how many bits. An answer is right within 0.1%,
+out from each model's files, says which matrices have how many bits. An answer is right within 0.1%,
 before the allocator rounds its sizes up. The count is of what transformers builds, so it leaves out the
 layers that predict further tokens. No real checkpoint was weighed.
 
@@ -58,9 +58,10 @@ STEPS = {
 
 
 def answer(folder: Path, device: str = "h100", **options) -> float:
-    cost = ProgramOptions(**options).call(partial(lcm.predict, device=device, store=None), f"hf:{folder}")
+    graph = ProgramOptions(**options).call(partial(lcm.capture, device=device), f"hf:{folder}")
+    cost = lcm.predict(graph, device=device, store=None)
     assert cost.time_ms and cost.peak_memory_bytes
-    return sum(storage.size_bytes for storage in cost.graph.storages if storage.kind == "parameter")
+    return sum(storage.size_bytes for storage in graph.storages if storage.kind == "parameter")
 
 
 def count(folder: Path) -> float:

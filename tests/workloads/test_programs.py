@@ -24,7 +24,7 @@ def config(tmp_path):
 
 
 def trace(spec, **options):
-    model, args, kwargs, loss, name = load_program(spec, **options)
+    model, args, kwargs, loss, name, *_ = load_program(spec, **options)
     assert name == spec
     step = {"train": True, "loss": loss, "optimizer": "adamw"} if options.get("train") else {}
     return lcm.capture(model, args, kwargs, device="a100", **step)
@@ -93,7 +93,7 @@ def test_a_decode_step_attends_to_its_context(config, fields, attended):
         ([], {}, "not the config"),
         (LLAMA | {"architectures": ["LlamaForCasualLM"]}, {}, "Did you mean LlamaForCausalLM"),
         (LLAMA | {"hidden_size": "wide"}, {}, "could not be built"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        (LLAMA | {"quantization_config": {"quant_method": "aqlm"}}, {}, "quantised with .aqlm"),
         (LLAMA, {"image_size": 64}, "Leave out --image-size"),
         (LLAMA, {"context": 8, "train": True}, "decode step"),
         (LLAMA, {"dtype": "fp17"}, "Unknown dtype"),
