@@ -5,7 +5,7 @@ import torch
 
 import lcm
 from lcm.analytic.work import work_of
-from lcm.profiling.executor.replay import execute
+from lcm.profiling.executor.replay import outputs_of
 
 
 def grouped(left, right, device, dtype=torch.bfloat16, groups=8):
@@ -50,7 +50,7 @@ def test_a_loop_skips_the_experts_without_tokens(left, right, zeroed):
 def test_a_loop_computes_the_product():
     left, right = torch.randn(64, 8), torch.randn(4, 8, 16)
     graph = grouped(left.shape, right.shape, "a100", torch.float32, groups=4)
-    (result,) = execute(graph, [left, right])
+    (result,) = outputs_of(graph, [left, right])
     torch.testing.assert_close(result, (left.view(4, 16, 8) @ right).flatten(0, 1))
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_SIZE = re.compile(r"^(n|num|d)_|layer|head|size|dim|expert|width|depth|hidden|embd|vocab|block|rank")
+_SIZE = re.compile(r"^(n|num|d)_|layer|head|size|dim|expert|width|depth|hidden|embd|vocab|block|rank|ffn|mlp")
 _USUAL_NAMES = {
     "((n|num)_?)?(hidden_)?(layers?|blocks?)|depth": "num_hidden_layers",
     "((n|num)_?)?(kv|key_value)_heads?": "num_key_value_heads",
@@ -38,24 +38,26 @@ def _ignored(fields: Mapping[str, Any], config: Any, code: str, prefix: str) -> 
         if key in config.sub_configs and isinstance(value, Mapping):
             if hasattr(part := getattr(config, key), "sub_configs"):
                 yield from _ignored(value, part, code, f"{prefix}{key}.")
-        elif type(value) is not int or not _SIZE.search(key) or key in declared or hasattr(type(config), key):
+        elif type(value) is not int or key in declared or hasattr(type(config), key):
             continue
         elif text is not config and hasattr(text, key):
-            if getattr(text, key) != value:
+            if _SIZE.search(key) and getattr(text, key) != value:
                 yield f"{prefix}{key} = {value} (its text model has {getattr(text, key)})"
         elif key not in config.attribute_map and not _is_read(key, code, own_code):
             meant = _meant(key, config, declared)
             if meant and getattr(config, meant) != value:
                 yield f"{prefix}{key} = {value} (it has {meant} = {getattr(config, meant)})"
-            # The rest are worth no word if they are switches, or repeat a size that the model does have.
-            elif not meant and value > 1 and value not in _sizes(key, config, declared):
+            # The rest get no word if they are switches, or repeat a size that the model does have.
+            elif not meant and _SIZE.search(key) and value > 1 and value not in _sizes(key, config, declared):
                 yield f"{prefix}{key} = {value}"
 
 
 def _meant(key: str, config: Any, declared: list[str]) -> str | None:
     """The size that `key` is another name for, or a slip of the pen."""
     usual = [name for pattern, name in _USUAL_NAMES.items() if re.fullmatch(pattern, key)]
-    near = [name for name in difflib.get_close_matches(key, declared, 1, 0.85) if not key.endswith(name)]
+    near = [
+        name for name in difflib.get_close_matches(key, declared, 1, 0.85) if not key.endswith((name, "_id"))
+    ]
     return next((name for name in usual + near if type(getattr(config, name, None)) is int), None)
 
 
