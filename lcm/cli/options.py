@@ -132,11 +132,9 @@ class ProgramOptions:
             if loaded.quantization:
                 step["quantization"] = loaded.quantization
             result = function(loaded.model, loaded.args, loaded.kwargs, train=self.train, loss=loss, **step)
-        if isinstance(result, Graph):
-            return dataclasses.replace(
-                result, name=loaded.name, assumptions=(*loaded.remarks, *result.assumptions)
-            )
-        return dataclasses.replace(result, name=loaded.name, reasons=(*loaded.remarks, *result.reasons))
+        field = "assumptions" if type(result) is Graph else "reasons"
+        remarked: dict[str, Any] = {field: (*loaded.remarks, *getattr(result, field))}
+        return dataclasses.replace(result, name=loaded.name, **remarked)
 
     def graph(self, program: str, device: "DeviceSpec") -> "Graph":
         from lcm.tracing import as_graph

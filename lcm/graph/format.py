@@ -9,7 +9,7 @@ from lcm.errors import LcmError, first_line
 from lcm.files import PathLike, check_version, write_atomically
 from lcm.graph.op import ITEM_BYTES, Input, Op, Symbol, TensorSpec, to_json
 from lcm.graph.step import Step, Target
-from lcm.graph.tables import PHASES, STORAGE_KINDS, Node, Phase, Storage
+from lcm.graph.tables import PHASES, STORAGE_KINDS, Node, Phase, Storage, StorageKind
 from lcm.ram import needing
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     python_calls = document.get("python_calls") or [None] * len(document["nodes"])
     _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
     _check_indices(cached := document.get("kv_cache", []), len(document["storages"]), "storage")
-    kinds = dict.fromkeys(cached, "kv_cache")
+    kinds: dict[int, StorageKind] = dict.fromkeys(cached, "kv_cache")
     return dict(  # noqa: C408
         nodes=tuple(
             _node(ops[op], calls, *fields)

@@ -21,11 +21,11 @@ _STACK = (
     "parameter",
     "buffer",
     "optimizer_state",
-    "kv_cache",
     "input",
     "gradient",
     "activation",
     "workspace",
+    "kv_cache",
 )
 _MOST_POINTS = 400
 _LEAST_SHOWN = 0.002

@@ -82,6 +82,15 @@ def test_an_architecture_under_another_name(traced, name, remarked):
     assert (name in remarks(graph)) == remarked
 
 
+@pytest.mark.skipif("step3p5" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_a_language_model_that_transformers_has_only_under_a_vision_tower(traced):
+    fields = {"model_type": "step3p5", "architectures": ["Step3p5ForCausalLM"], "dtype": "bfloat16"}
+    graph = traced(fields | SIZES | {"moe_intermediate_size": 64, "sliding_window": 64}, seq=8)
+    names = [storage.name for storage in graph.storages if storage.kind == "parameter"]
+    assert [name for name in names if "language_model" not in name] == ["lm_head.weight"]
+    assert "only text" not in remarks(graph)
+
+
 def test_no_code_of_the_models_own_runs(traced, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}

@@ -69,13 +69,8 @@ def from_config(fields: Mapping[str, Any], build: Build, folder: Path | None = N
     with config_files.offline():
         transformers = require("transformers", "models")
         config = _config(transformers, fields, remarks.append)
-        architecture = _architecture(transformers, config, remarks.append)
         dtype = _dtype(config, build, bool(schemes), remarks.append)
-        text = config.get_text_config()
-        with weightless():
-            model = architecture._from_config(
-                text if architecture.config_class is type(text) else config, dtype=dtype
-            )
+        model = _model(transformers, config, dtype, remarks.append)
         if folder:
             _keep_in_float32(model, dtype)
         model.train(build.train)
@@ -134,6 +129,35 @@ def _dtype(config: Any, build: Build, quantised: bool, remark: Callable[[str], N
     return torch.float32
 
 
+def _model(transformers: Any, config: Any, dtype: torch.dtype, remark: Callable[[str], None]) -> Any:
+    if whole := _only_within(transformers, config):
+        tied = getattr(config, "tie_word_embeddings", False)
+        model = _model(transformers, whole(text_config=config, tie_word_embeddings=tied), dtype, remark)
+        for name, part in list(model.base_model.named_children()):
+            if part is not model.get_decoder():
+                setattr(model.base_model, name, None)
+        model.config.vision_config = None
+        remark(f"lcm runs no remote code, so it built the language model of {type(model).__name__}.")
+        return model
+    architecture, text = _architecture(transformers, config, remark), config.get_text_config()
+    with weightless():
+        return architecture._from_config(
+            text if architecture.config_class is type(text) else config, dtype=dtype
+        )
+
+
+def _only_within(transformers: Any, config: Any) -> Any:
+    """The config class of a vision-language model, if this language model exists only as its part."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _named(transformers, config.architectures):
+        return None
+    if not any(str(name).endswith("ForCausalLM") for name in config.architectures or ()):
+        return None
+    kinds = vars(inspect.getmodule(config)).values()
+    return next(
+        (kind for kind in kinds if getattr(kind, "sub_configs", {}).get("text_config") is type(config)), None
+    )
+
+
 def _named(transformers: Any, architectures: Any) -> Any:
     """The class of the first architecture, whatever its capitals and underscores."""
     if not isinstance(architectures, list) or not architectures:
@@ -163,7 +187,9 @@ def _architecture(transformers: Any, config: Any, remark: Callable[[str], None])
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     """As `from_pretrained` does with routers and norms that need the precision."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    always, in_float16 = model._keep_in_fp32_modules_strict or (), model._keep_in_fp32_modules or ()
+    kept = {torch.bfloat16: always, torch.float16: (*always, *in_float16)}.get(dtype, ())
+    patterns = [pattern.replace("*", ".*") for pattern in kept]
     for name, tensor in model.state_dict(keep_vars=True).items() if patterns else ():
         if tensor.is_floating_point() and re.search("|".join(patterns), name):
             tensor.data = tensor.data.float()

@@ -50,7 +50,7 @@ def make(model: Any, dtype: torch.dtype, build: Build, remark: Callable[[str], N
     if main == "pixel_values" or "return_loss" in accepted:
         build.refuse("images", because=f"{type(model).__name__} takes one image for each of the --batch")
         inputs["pixel_values"] = _images(config, batch, dtype, build.image_size)
-    elif main == "input_ids" and "pixel_values" in accepted:
+    elif main == "input_ids" and "pixel_values" in accepted and getattr(config, "vision_config", True):
         inputs = vision_language.with_images(model, inputs[main], dtype, build, remark)
     else:
         build.refuse("images", "image_size", because=f"{type(model).__name__} is given no images")

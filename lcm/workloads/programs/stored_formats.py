@@ -36,7 +36,7 @@ _TOWERS = r"re:.*(vis(ual|ion)|audio|projector|connector)"
 _ADVICE = "Pass --quantization with a format that lcm has, or --quantization none for the unquantised model."
 
 
-class Layers:
+class LayerList:
     """A list of layers: paths or parts of paths, with wildcards, or regular expressions after "re:"."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
@@ -51,18 +51,18 @@ class Layers:
                 self._literal.add(pattern.strip("."))
         self._expression = re.compile("|".join(f"(?:{each})" for each in expressions) or "(?!)")
 
-    def has(self, weight: "_Weight") -> bool:
+    def has(self, weight: "_WeightNames") -> bool:
         return not self._literal.isdisjoint(weight.parts) or any(map(self._expression.match, weight.paths))
 
 
 class Scheme(NamedTuple):
     format: str
-    ignored: Layers
-    targets: Layers | None = None
+    ignored: LayerList
+    targets: LayerList | None = None
     """None stands for every linear layer and expert, but routers and the output head."""
 
 
-class _Weight(NamedTuple):
+class _WeightNames(NamedTuple):
     paths: set[str]
     """Of its layer, in the model and in the model's files."""
     parts: set[str]
@@ -111,7 +111,7 @@ def of_weights(
             names = stored_names(f"{path}.{key}")
             paths = {name.removesuffix(".weight") for name in names}
             usual = module is not head and not _ROUTER.search(path)
-            weight = _Weight(paths, {part for name in names for part in _stretches(name)})
+            weight = _WeightNames(paths, {part for name in names for part in _stretches(name)})
             for format, ignored, targets in schemes:
                 if (targets.has(weight) if targets else usual) and not ignored.has(weight):
                     formats[parameter] = format
@@ -155,21 +155,21 @@ def _object(value: object) -> dict[str, Any]:
 def _schemes(stated: Mapping[str, Any]) -> Iterator[Scheme]:
     method = str(stated.get("quant_method") or "").lower()
     listed = [name for key in _IGNORE_KEYS for name in _list(stated.get(key))]
-    ignored = Layers(listed)
+    ignored = LayerList(listed)
     if "quant_algo" in stated:
         yield from _of_modelopt(stated, ignored)
         if method != "fp8":
             return
         # What ModelOpt left alone is still in the format that it found.
-        ignored = Layers(_list(stated.get("modules_to_not_convert")))
+        ignored = LayerList(_list(stated.get("modules_to_not_convert")))
     if method in ("fp8", "fbgemm_fp8"):
         if stated.get("expert_dtype") == "fp4":
-            yield Scheme("mxfp4", ignored, Layers(["experts"]))
+            yield Scheme("mxfp4", ignored, LayerList(["experts"]))
         yield Scheme("fp8_block" if stated.get("weight_block_size") else "fp8", ignored)
     elif method in ("compressed-tensors", "compressed_tensors") or "config_groups" in stated:
         yield from _of_groups((stated.get("config_groups") or {}).values(), ignored)
     elif method == "mxfp4":
-        yield Scheme("mxfp4", ignored, Layers(["experts"]))
+        yield Scheme("mxfp4", ignored, LayerList(["experts"]))
     elif method == "bitsandbytes" or "load_in_4bit" in stated or "load_in_8bit" in stated:
         four_bits = "nf4" if stated.get("bnb_4bit_use_double_quant") else "nf4_fp32_scales"
         yield Scheme(
@@ -183,9 +183,9 @@ def _schemes(stated: Mapping[str, Any]) -> Iterator[Scheme]:
         left = [f"re:{key[2:]}" for key in stated.get("dynamic") or () if key.startswith("-:")]
         blocks = [name for names in stated.get("modules_in_block_to_quantize") or () for name in _list(names)]
         format = _format("int", bits, group)
-        yield Scheme(format, Layers([*listed, *left, _TOWERS]), Layers(blocks) if blocks else None)
+        yield Scheme(format, LayerList([*listed, *left, _TOWERS]), LayerList(blocks) if blocks else None)
         if stated.get("lm_head"):
-            yield Scheme(format, ignored, Layers(["lm_head"]))
+            yield Scheme(format, ignored, LayerList(["lm_head"]))
     elif method == "quark":
         weight = stated["global_quant_config"]["weight"]
         kind, bits = re.findall(r"(fp|int)(\d+)", weight["dtype"])[0]
@@ -196,7 +196,7 @@ def _schemes(stated: Mapping[str, Any]) -> Iterator[Scheme]:
         )
 
 
-def _of_modelopt(stated: Mapping[str, Any], ignored: Layers) -> Iterator[Scheme]:
+def _of_modelopt(stated: Mapping[str, Any], ignored: LayerList) -> Iterator[Scheme]:
     def format_of(layer: Mapping[str, Any]) -> str:
         algorithm = layer["quant_algo"].upper()
         name = next((name for pattern, name in _MODELOPT.items() if re.search(pattern, algorithm)), None)
@@ -207,12 +207,12 @@ def _of_modelopt(stated: Mapping[str, Any], ignored: Layers) -> Iterator[Scheme]
     by_format: dict[str, list[str]] = {}
     for path, layer in (stated.get("quantized_layers") or {}).items():
         by_format.setdefault(format_of(layer), []).append(path)
-    yield from (Scheme(format, ignored, Layers(paths)) for format, paths in by_format.items())
+    yield from (Scheme(format, ignored, LayerList(paths)) for format, paths in by_format.items())
     if stated["quant_algo"] and not by_format:
         yield Scheme(format_of(stated), ignored)
 
 
-def _of_groups(groups: Iterable[Mapping[str, Any]], ignored: Layers) -> Iterator[Scheme]:
+def _of_groups(groups: Iterable[Mapping[str, Any]], ignored: LayerList) -> Iterator[Scheme]:
     """Of compressed-tensors, where a group that names layers beats one for the class "Linear"."""
     for group in sorted(groups, key=lambda group: "Linear" in group.get("targets", ["Linear"])):
         if weights := group.get("weights"):
@@ -226,7 +226,7 @@ def _of_groups(groups: Iterable[Mapping[str, Any]], ignored: Layers) -> Iterator
             if weights.get("symmetric", True):
                 format = format.replace("int4", "int4_symmetric")
             targets = group.get("targets", ["Linear"])
-            yield Scheme(format, ignored, None if "Linear" in targets else Layers(targets))
+            yield Scheme(format, ignored, None if "Linear" in targets else LayerList(targets))
 
 
 def _format(kind: str, bits: int, group: int | None, *, inputs_too: bool = False) -> str:
