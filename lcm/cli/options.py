@@ -132,9 +132,7 @@ class ProgramOptions:
             if loaded.quantization:
                 step["quantization"] = loaded.quantization
             result = function(loaded.model, loaded.args, loaded.kwargs, train=self.train, loss=loss, **step)
-        field = "assumptions" if type(result) is Graph else "reasons"
-        remarked: dict[str, Any] = {field: (*loaded.remarks, *getattr(result, field))}
-        return dataclasses.replace(result, name=loaded.name, **remarked)
+        return _named(result, loaded.name, loaded.remarks)
 
     def graph(self, program: str, device: "DeviceSpec") -> "Graph":
         from lcm.tracing import as_graph
@@ -146,6 +144,12 @@ class ProgramOptions:
             raise LcmError(
                 f"The graph {program} has its shapes and step options. Leave out {', '.join(given)}."
             )
+
+
+def _named(result: Named, name: str, remarks: tuple[str, ...]) -> Named:
+    field = "reasons" if hasattr(result, "reasons") else "assumptions"
+    remarked: dict[str, Any] = {field: (*remarks, *getattr(result, field))}
+    return dataclasses.replace(result, name=name, **remarked)
 
 
 @dataclass(frozen=True)

@@ -165,6 +165,21 @@ def test_a_file_beside_the_config_names_layers_as_the_checkpoint_does(traced):
     assert size_of(graph, "lm_head.weight") == 1000 * (256 + 4)
 
 
+def test_a_name_on_the_hub_brings_the_file_beside_its_config(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    files = {"config.json": LLAMA, "hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}
+
+    def download(name, file, subfolder):
+        assert (name, subfolder) == ("owner/model", "part")
+        if file not in files:
+            raise hub.errors.EntryNotFoundError(file)
+        (tmp_path / file).write_text(json.dumps(files[file]))
+        return tmp_path / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert ProgramOptions(seq=8).graph("hf:owner/model/part", "h100").quantization == ("fp8",)
+
+
 def test_the_text_models_quantisation_leaves_the_tower(traced):
     stated = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
     graph = traced(LLAVA | {"text_config": LLAVA["text_config"] | stated}, seq=8)
