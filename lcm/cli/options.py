@@ -147,7 +147,7 @@ class ProgramOptions:
 
 
 def _named(result: Named, name: str, remarks: tuple[str, ...]) -> Named:
-    field = "reasons" if hasattr(result, "reasons") else "assumptions"
+    field: str = "reasons" if hasattr(result, "reasons") else "assumptions"
     remarked: dict[str, Any] = {field: (*remarks, *getattr(result, field))}
     return dataclasses.replace(result, name=name, **remarked)
 
