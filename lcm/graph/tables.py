@@ -6,6 +6,7 @@ Costing reads only the columns, so it does no Python work for each node.
 
 from collections.abc import Iterable
 from itertools import chain
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
@@ -106,7 +107,8 @@ class Nodes(tuple[Node, ...]):
             ],
             np.int64,
         )
-        self.operands = np.fromiter(chain(*chain(*zip(inputs, outputs, strict=True))), np.int32)
+        flat = chain.from_iterable
+        self.operands = np.fromiter(flat(flat(zip(inputs, outputs, strict=True))), np.int32)
         return self
 
 
@@ -137,5 +139,6 @@ class Storages(tuple[Storage, ...]):
         return self
 
 
-def _transposed(rows: tuple[Any, ...], row_type: type[Node | Storage]) -> Iterable[tuple[Any, ...]]:
-    return zip(*rows, strict=True) if rows else [()] * len(row_type._fields)
+def _transposed(rows: tuple[Any, ...], row_type: type[Node | Storage]) -> list[list[Any]]:
+    """`zip(*rows)` would make an iterator for each of what may be millions of rows."""
+    return [list(map(itemgetter(field), rows)) for field in range(len(row_type._fields))]
