@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from functools import cache, lru_cache
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,27 @@ _UNKNOWN_LINK_GB_S = {"cuda": 16.0, "cpu": 2.0}  # PCIe 3 x16, and gloo over TCP
 _STAND_INS = {"broadcast": "all_gather", "send": "all_to_all"}
 # No data stands behind a formula's interval. Protocols lose bandwidth more often than they find any.
 _FORMULA_LOW, _FORMULA_HIGH = 0.8, 2.0
+_LARGE_BYTES = 2**36
+"""Latency is nothing beside the time of so many."""
 
 Group = tuple[int, ...] | range
+
+
+class _Protocol(NamedTuple):
+    """How NCCL runs a ring that spans machines, with the constants of its src/graph/tuning.cc."""
+
+    start_us: float
+    nvlink_hop_us: float
+    pcie_hop_us: float | None
+    """None if it is not used without NVLink."""
+    network_hop_us: float
+    payload_share: float
+    most_gb_s: float = math.inf
+
+
+_LL = _Protocol(6.6, 1.0, 1.0, 2.7, 0.5, most_gb_s=20.4)
+_LL128 = _Protocol(14.0, 1.9, None, 4.0, 0.92)
+_SIMPLE = _Protocol(8.4, 3.4, 5.7, 14.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -93,24 +112,51 @@ def cost_of(
         if machines == 1:
             return estimate, reasons
         within_ms = estimate.value
-
-    if kind == "all_to_all":
-        sent_bytes = size_bytes * (len(group) - fewest) / len(group)
-    else:  # NCCL runs one ring through each member's adapter.
-        sent_bytes = size_bytes * wire_share(kind, machines) / fewest
-    # An all-reduce can go up a tree and down again, but a gather or a scatter visits every machine in turn.
-    depth = math.ceil(math.log2(machines))
-    rounds = {"all_reduce": 2 * depth, "all_gather": machines - 1, "reduce_scatter": machines - 1}.get(
-        kind, depth
-    )
-    time_ms = rounds * network.between_latency_us / 1e3 + max(
-        within_ms, sent_bytes / network.between_gb_s / 1e6
-    )
     between = (
         f"Communication between machines is a formula at {network.between_gb_s:g} GB/s a device: "
         "lcm has no measurements of it."
     )
+
+    if kind in ("all_gather", "reduce_scatter"):
+        # Every link of the ring carries all shards but one, and there is a ring through each adapter.
+        bus_gb_s = fewest * network.between_gb_s
+        if most > 1:
+            large_ms = _within(kind, _LARGE_BYTES, most, device, network)[0].value
+            bus_gb_s = min(bus_gb_s, _LARGE_BYTES * wire_share(kind, most) / large_ms / 1e6)
+        time_ms = _ring_ms(size_bytes, len(group), machines, bus_gb_s, device, network)
+        return _unbacked(time_ms), (*reasons, between)
+    if kind == "all_to_all":
+        sent_bytes = size_bytes * (len(group) - fewest) / len(group)
+    else:  # NCCL runs one ring through each member's adapter.
+        sent_bytes = size_bytes * wire_share(kind, machines) / fewest
+    rounds = math.ceil(math.log2(machines)) * (2 if kind == "all_reduce" else 1)  # up a tree, and down again
+    time_ms = rounds * network.between_latency_us / 1e3 + max(
+        within_ms, sent_bytes / network.between_gb_s / 1e6
+    )
     return _unbacked(time_ms), (*reasons, between)
+
+
+def _ring_ms(
+    size_bytes: float,
+    members: int,
+    machines: int,
+    bus_gb_s: float,
+    device: DeviceSpec | None,
+    network: Network,
+) -> float:
+    """An all-gather or a reduce-scatter, in the protocol that is fastest."""
+    link_gb_s = network.within_gb_s or (device and device.link_gb_s) or 0
+    within = 1 if network.within_latency_us is None else network.within_latency_us / LATENCY_US
+    between = network.between_latency_us / _SIMPLE.network_hop_us
+    times_ms = []
+    for protocol in (_LL, _LL128, _SIMPLE):
+        hop_us = protocol.nvlink_hop_us if link_gb_s >= NVLINK_FROM_GB_S else protocol.pcie_hop_us
+        if hop_us is not None:
+            latency_us = within * (protocol.start_us + (members - machines) * hop_us)
+            latency_us += between * (machines - 1) * protocol.network_hop_us
+            gb_s = min(bus_gb_s * protocol.payload_share, protocol.most_gb_s)
+            times_ms.append(formula_ms("all_gather", size_bytes, members, gb_s, latency_us))
+    return min(times_ms)
 
 
 def _within(

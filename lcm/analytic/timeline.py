@@ -24,6 +24,11 @@ def computing(time_ms: Estimate) -> np.ndarray:
     return np.array([value, low, high, value, low, high, low, high], dtype=float)
 
 
+def computing_factor(value: float, low: float, high: float) -> np.ndarray:
+    """What to multiply a computation's scenarios by."""
+    return computing(Estimate(value, low, high, "analytic"))
+
+
 def communicating(time_ms: Estimate) -> np.ndarray:
     value, low, high = time_ms.value, time_ms.low, time_ms.high
     return np.array([value, low, high, 0, 0, 0, high, low], dtype=float)

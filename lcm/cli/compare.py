@@ -4,22 +4,24 @@ import json
 import re
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from lcm.cli.options import JsonOption, PredictorOptions, ProgramArgument, ProgramOptions
+from lcm.cli.plan import NetworkOptions, PrecisionOptions, SamplesOption, TokensOption, columns_text, traced
 from lcm.errors import LcmError
 
 if TYPE_CHECKING:
-    from lcm.graph import Graph
     from lcm.planning.comparing import Quote
+    from lcm.planning.parallel.precision import TrainingStep
     from lcm.predictor import Predictor
 
 FORMAT = "lcm-comparison"
 VERSION = 1
 _ANSWERS = {"fits": "yes", "does not fit": "no", "too close to call": "too close to call", None: "no"}
 _LARGEST = 2**20
+_MOST_WITH_NOTES = 8
 
 
 class Dimension(StrEnum):
@@ -31,15 +33,20 @@ def command(
     program: ProgramArgument,
     devices: Annotated[
         list[str],
-        Option("--device", "--devices", "-d", metavar="NAME", help="Repeat it, or use commas: a100,h100."),
+        Option("--device", "--devices", "-d", metavar="NAME", help="Repeat it, use commas, or say all."),
     ],
     options: ProgramOptions,
     predicting: PredictorOptions,
-    samples: Annotated[float | None, Option(min=0, help="The job's size in samples, for its hours.")] = None,
-    tokens: Annotated[float | None, Option(min=0, help="The job's size in tokens, such as 2e9.")] = None,
+    precision: PrecisionOptions,
+    links: NetworkOptions,
+    gpus: Annotated[
+        int, Option("--gpus", "-n", min=1, help="So many of each device, with --batch for each.")
+    ] = 1,
+    samples: SamplesOption = None,
+    tokens: TokensOption = None,
     prices: Annotated[
         list[str] | None,
-        Option("--price", metavar="NAME=PRICE", help="What an hour on a device costs. Repeat it."),
+        Option("--price", metavar="NAME=PRICE", help="What an hour on one GPU costs. Repeat it."),
     ] = None,
     largest: Annotated[Dimension | None, Option(help="Use the largest that fits each device.")] = None,
     as_json: JsonOption = False,
@@ -50,24 +57,33 @@ def command(
         raise LcmError(f"--largest {largest} finds the size, so leave out --{largest}.")
 
     from lcm.planning import largest_fit
-    from lcm.planning.comparing import quotes, resolve_devices
+    from lcm.planning.comparing import Comparison, once_for_each_architecture, resolve_devices
+    from lcm.planning.parallel.search import replica_kinds
+    from lcm.planning.throughput import JobSize
 
     specs = resolve_devices(_listed(devices))
+    kinds = replica_kinds(None, **vars(precision))
+    comparison = Comparison(JobSize(samples, tokens), hourly, gpus, kinds, links.network())
+    if comparison.is_planned:
+        if largest:
+            raise LcmError("--largest is for one GPU. `lcm plan` searches the microbatch for several.")
+        comparison = replace(comparison, microbatches=options.microbatches)
+        options = replace(options, microbatches=None)
     sizes: dict[str, int] = {}
 
-    def graph_on(predictor: "Predictor") -> "Graph":
-        device = predictor.device
-        if largest is None:
-            return options.graph(program, device)
+    def step_on(predictor: "Predictor", **size: Any) -> "TrainingStep":
+        return traced(replace(options, **size), program, predictor.device, kinds[0].param_dtype)
 
-        def sized(size: int) -> "Graph":
-            chosen = replace(options, batch=size) if largest == "batch" else replace(options, seq=size)
-            return chosen.graph(program, device)
+    def largest_on(predictor: "Predictor") -> "TrainingStep":
+        def sized(size: int) -> "TrainingStep":
+            return step_on(predictor, **{str(largest): size})
 
-        sizes[device.name] = largest_fit(sized, at_most=_LARGEST, predictor=predictor).size
-        return sized(sizes[device.name])
+        fit = largest_fit(lambda size: sized(size).graph, at_most=_LARGEST, predictor=predictor)
+        sizes[predictor.device.name] = fit.size
+        return sized(fit.size)
 
-    found = quotes(graph_on, specs, predicting.predictor(specs[0]), samples, tokens, hourly)
+    chosen = largest_on if largest else once_for_each_architecture(step_on)
+    found = comparison.quotes(chosen, specs, predicting.predictor(specs[0]))
     if as_json:
         rows = [{**quote.to_dict(), "largest": sizes.get(quote.device.name)} for quote in found]
         print(json.dumps({"format": FORMAT, "version": VERSION, "devices": rows}, indent=2))
@@ -101,12 +117,13 @@ def _price(text: str) -> tuple[str, float]:
 
 def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]) -> str:
     from lcm.cost.summary import mode_text
-    from lcm.text import notes, table
+    from lcm.text import notes
     from lcm.units import duration, size
 
     columns: dict[str, list[object]] = {
-        "device": [quote.device.short_name for quote in found],
+        "device": [quote.device.short_name + " (cheapest)" * quote.cheapest for quote in found],
         str(largest): [sizes.get(quote.device.name) for quote in found],
+        "plan": [getattr(quote.cost, "plan", None) for quote in found],
         "step": [quote.cost and duration(quote.cost.time_ms) for quote in found],
         "samples/s": [quote.samples_per_s for quote in found],
         "tokens/s": [quote.tokens_per_s for quote in found],
@@ -117,11 +134,6 @@ def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]
     }
     if any(columns["tokens/s"]):
         del columns["samples/s"]
-    shown = [
-        [title, *("-" if cell is None else str(cell) for cell in cells)]
-        for title, cells in columns.items()
-        if any(cell is not None for cell in cells)
-    ]
     concerns: dict[str, list[str]] = {}
     for quote in found:
         cost = quote.cost
@@ -129,8 +141,14 @@ def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]
             (f"The step is {mode_text(cost.compile_mode)}.", *cost.reasons) if cost else (str(quote.error),)
         ):
             concerns.setdefault(reason, []).append(quote.device.short_name)
+    noted = {q.device.short_name for q in found if q.cheapest or q.error or len(found) <= _MOST_WITH_NOTES}
     remarks = [
         text if len(names) == len(found) else f"{', '.join(names)}: {text}"
         for text, names in concerns.items()
+        if len(names) == len(found) or not noted.isdisjoint(names)
     ]
-    return "\n\n".join(filter(None, [table(list(zip(*shown, strict=True))), notes(remarks)]))
+    if len(remarks) < len(concerns):
+        remarks.append("There are more notes on single devices. Name fewer, or use --json, to read them.")
+    if len(found) > 1 and not any(quote.money for quote in found):
+        remarks.append("With --price and --samples or --tokens, the cheapest that fits is marked.")
+    return "\n\n".join(filter(None, [columns_text(columns), notes(remarks)]))

@@ -68,6 +68,8 @@ def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) 
             "lcm predicts quantised kernels, but has none to run. Pass --quantization none, or build the "
             "model with its library's own layers in a file.py:function."
         )
+    if "microbatches" in step:
+        raise LcmError("lcm measures one microbatch at a time. Leave out --microbatches.")
     builder = Builder(f"{__name__}:build", json.dumps({"name": name, "options": asdict(options)}))
     program, args, kwargs = given
     return UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer"), builder)

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     from lcm.cost import Cost
     from lcm.devices import DeviceSpec
     from lcm.graph import Graph
+    from lcm.planning.parallel.precision import TrainingStep
     from lcm.predictor import Predictor
 
-Named = TypeVar("Named", "Cost", "Graph")
+Named = TypeVar("Named", "Cost", "Graph", "TrainingStep")
 
 ProgramArgument = Annotated[
     str,
@@ -100,6 +101,15 @@ class ProgramOptions:
     optimizer: Annotated[
         str | None, Option(help="With --train: sgd, adamw, adamw_fused, adamw_8bit and more.")
     ] = None
+    microbatches: Annotated[
+        int | None,
+        Option(
+            "--microbatches",
+            "--accumulate",
+            min=1,
+            help="Accumulate the gradients of so many batches a step.",
+        ),
+    ] = None
     autocast: Annotated[str | None, Option(help="Run under autocast: fp16 or bf16.")] = None
     compile: Annotated[bool, Option("--compile", help="Run under torch.compile.")] = False
     compile_mode: Annotated[
@@ -121,6 +131,8 @@ class ProgramOptions:
         step = {name: build.pop(name) for name in ("optimizer", "autocast", "compile", "quantization")}
         if (mode := build.pop("compile_mode")) is not None:
             step["compile"] = mode
+        if (count := build.pop("microbatches")) not in (None, 1):
+            step["microbatches"] = count
         settings = Step(matmul_tf32=build.pop("tf32"), cudnn_benchmark=build.pop("cudnn_benchmark"))
         # What the user's code prints must stay out of the answer.
         with redirect_stdout(sys.stderr), torch_settings(settings):

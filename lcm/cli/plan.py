@@ -3,7 +3,8 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
@@ -12,10 +13,17 @@ from lcm.errors import LcmError
 from lcm.files import expanded
 
 if TYPE_CHECKING:
+    from lcm.devices import DeviceSpec
+    from lcm.planning import Network
     from lcm.planning.parallel.plan import PlanCost
+    from lcm.planning.parallel.precision import TrainingStep
 
 FORMAT = "lcm-plans"
 VERSION = 1
+_SHOWN = 8
+
+SamplesOption = Annotated[float | None, Option(min=0, help="The job's size in samples, for its hours.")]
+TokensOption = Annotated[float | None, Option(min=0, help="The job's size in tokens, such as 2e9.")]
 
 
 @dataclass(frozen=True)
@@ -26,9 +34,17 @@ class PlanOptions:
     tensor: Annotated[int | None, Option(min=1, help="Cost one plan: its tensor-parallel degree.")] = None
     pipeline: Annotated[int | None, Option(min=1, help="Cost one plan: its pipeline stages.")] = None
     fsdp: Annotated[bool, Option("--fsdp", help="Cost one plan: FSDP in place of DDP.")] = False
-    microbatches: Annotated[
-        int | None, Option(min=1, help="Cost one plan: batches a step on each replica.")
-    ] = None
+    no_reshard: Annotated[
+        bool, Option("--no-reshard", help="With --fsdp: keep the gathered weights for the backward pass.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    """FSDP's mixed precision."""
+
+    param_dtype: Annotated[str | None, Option(help="Use FSDP, and gather and compute in this dtype.")] = None
+    reduce_dtype: Annotated[str | None, Option(help="Use FSDP, and reduce gradients in this dtype.")] = None
 
 
 @dataclass(frozen=True)
@@ -45,12 +61,20 @@ class NetworkOptions:
     )
     between_latency_us: Annotated[float | None, Option(help="Its latency. Default: 15.")] = None
 
+    def network(self) -> "Network":
+        from lcm.planning import Network
+
+        for name, value in _given(self).items():
+            _check_range(name, value)
+        return Network(**_given(self))
+
 
 def command(
     program: ProgramArgument,
     device: DeviceOption,
     options: ProgramOptions,
     one: PlanOptions,
+    precision: PrecisionOptions,
     links: NetworkOptions,
     predicting: PredictorOptions,
     devices: Annotated[
@@ -60,46 +84,92 @@ def command(
         int | None, Option(min=1, help="The samples of one step. Default: --batch for each device.")
     ] = None,
     bucket_mib: Annotated[str | None, Option(metavar="MIB", help="DDP's bucket_cap_mb, or auto.")] = None,
+    no_checkpointing: Annotated[
+        bool, Option("--no-checkpointing", help="Leave checkpointing out of the search.")
+    ] = False,
+    samples: SamplesOption = None,
+    tokens: TokensOption = None,
+    price: Annotated[float | None, Option(min=0, help="What an hour on one device costs.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Search DDP, FSDP, tensor-parallel and pipeline plans for a training step. --batch is one microbatch."""
+    """Search DDP, FSDP, tensor-parallel and pipeline plans for a training step.
+
+    --batch is one microbatch. Without it, the search also varies that within --global-batch.
+    """
     fields, buckets = _given(one), _bucket_mib(bucket_mib)
-    for name, value in {**_given(links), "bucket_mib": buckets}.items():
-        if isinstance(value, int | float) and value > 0 and not 1e-18 < value < 1e18:
-            raise LcmError(f"--{name.replace('_', '-')} is out of range: {value!r:.40}. Check its unit.")
+    _check_range("bucket_mib", buckets)
+    fields |= {"microbatches": options.microbatches} if options.microbatches else {}
     if not fields and devices is None:
         raise LcmError(
             "Give --devices N to search the plans, or --data, --tensor and --pipeline to cost one."
         )
     if fields and global_batch is not None:
         raise LcmError("--global-batch is for a search. One plan takes --microbatches.")
+    if no_checkpointing and options.checkpointing:
+        raise LcmError("Give --checkpointing or --no-checkpointing, not both.")
 
-    from lcm.planning import Network, Plan, predict_plan, search_plans
+    from lcm.planning import Plan
+    from lcm.planning.parallel.search import Cluster, microbatch_sizes, replica_kinds
+    from lcm.planning.throughput import JobSize
 
-    network, plan = Network(**_given(links)), Plan(**fields, bucket_mib=buckets)
+    kinds = replica_kinds(buckets, **vars(precision))
+    reshards = not fields.pop("no_reshard", False)
+    plan = Plan(
+        **{"fsdp": kinds[0].fsdp, **fields},
+        **vars(precision),
+        bucket_mib=buckets,
+        reshard_after_forward=reshards,
+    )
     if fields and devices is not None:
         if one.data is None:
             plan = dataclasses.replace(plan, data=max(devices // plan.devices, 1))
         if plan.devices != devices:
             raise LcmError(f"That plan takes {plan.devices} devices, not {devices}.")
     predictor = predicting.predictor(device)
-    if not expanded(program).is_file():  # A saved graph has its step options already.
-        options = dataclasses.replace(options, train=True)
-    graph = options.graph(program, predictor.device)
-    shared: dict[str, Any] = {"network": network, "predictor": predictor}
-    if fields or devices is None:
-        costs = [predict_plan(graph, plan=plan, **shared)]
+    cluster = Cluster(devices or plan.devices, predictor, links.network(), JobSize(samples, tokens), price)
+    is_saved = expanded(program).is_file()  # A saved graph has its step options already.
+    options = dataclasses.replace(options, train=options.train or not is_saved, microbatches=None)
+
+    @cache
+    def step_of(batch: int | None, checkpointing: bool) -> "TrainingStep":
+        chosen = dataclasses.replace(options, batch=batch, checkpointing=checkpointing)
+        return traced(chosen, program, predictor.device, plan.param_dtype)
+
+    given = step_of(options.batch, options.checkpointing)
+    if fields:
+        costs = [cluster.cost(given, plan)]
     else:
-        costs = search_plans(graph, devices=devices, global_batch=global_batch, bucket_mib=buckets, **shared)
+        sizes, switches = [options.batch], [options.checkpointing]
+        own = given.graph.batch_size
+        if global_batch and not (is_saved or options.batch):
+            others = [size for size in microbatch_sizes(global_batch, cluster.devices) if size != own]
+            sizes = sorted([None, *others], key=lambda size: size or own or 0)
+        if not (is_saved or options.checkpointing or no_checkpointing):
+            switches.append(True)
+        costs = cluster.search(step_of, sizes, switches, global_batch, kinds)
     if as_json:
         plans = [cost.to_dict() for cost in costs]
         print(json.dumps({"format": FORMAT, "version": VERSION, "plans": plans}, indent=2))
     else:
-        print(costs[0] if fields else _text(graph.name, costs))
+        print(costs[0] if fields else _text(given.graph.name, costs))
+
+
+def traced(
+    options: ProgramOptions, program: str, device: "DeviceSpec", param_dtype: str | None
+) -> "TrainingStep":
+    from lcm.planning.parallel.precision import training_step
+
+    step = options.call(partial(training_step, device=device, param_dtype=param_dtype), program)
+    return dataclasses.replace(step, graph=dataclasses.replace(step.graph, name=step.name or step.graph.name))
 
 
 def _given(group: PlanOptions | NetworkOptions) -> dict:
     return {name: value for name, value in vars(group).items() if value is not None and value is not False}
+
+
+def _check_range(name: str, value: object) -> None:
+    if isinstance(value, int | float) and value > 0 and not 1e-18 < value < 1e18:
+        raise LcmError(f"--{name.replace('_', '-')} is out of range: {value!r:.40}. Check its unit.")
 
 
 def _bucket_mib(text: str | None) -> float | Literal["auto"] | None:
@@ -113,16 +183,40 @@ def _bucket_mib(text: str | None) -> float | Literal["auto"] | None:
 
 def _text(name: str, costs: list["PlanCost"]) -> str:
     from lcm.cost.summary import mode_text
-    from lcm.text import notes, printable, table
-    from lcm.units import duration, size
+    from lcm.text import notes, printable
+    from lcm.units import duration, percent, significant, size
 
-    first = costs[0]
+    first, costs, others = costs[0], costs[:_SHOWN], costs[_SHOWN:]
     title = f"{name} on {first.plan.devices:,} x {first.device}, {mode_text(first.compile_mode)}"
     title += f", {first.batch_size:,} samples a step" if first.batch_size else ""
-    rows = [("plan", "step", "exposed communication", "peak memory")]
-    rows += [
-        (str(c.plan), duration(c.time_ms), duration(c.exposed_communication_ms), size(c.peak_memory_bytes))
-        for c in costs
-    ]
+    columns: dict[str, list[object]] = {
+        "plan": [cost.plan for cost in costs],
+        "microbatch": [cost.microbatch_size for cost in costs],
+        "checkpointing": ["yes" if cost.checkpointing else None for cost in costs],
+        "step": [duration(cost.time_ms) for cost in costs],
+        "exposed communication": [duration(cost.exposed_communication_ms.value) for cost in costs],
+        "peak memory": [size(cost.peak_memory_bytes) for cost in costs],
+        "tokens/s" if first.tokens_per_s else "samples/s": [
+            (rate := cost.tokens_per_s or cost.samples_per_s) and significant(rate.value) for cost in costs
+        ],
+        "MFU": [cost.mfu and percent(cost.mfu.value) for cost in costs],
+        "hours": [cost.hours for cost in costs],
+        "money": [cost.money for cost in costs],
+    }
     reasons = dict.fromkeys(reason for cost in costs for reason in cost.reasons)
-    return "\n\n".join(filter(None, [printable(title), table(rows), notes(list(reasons))]))
+    if others:
+        least = size(others[-1].peak_memory_bytes.value)
+        reasons[f"--json also lists slower plans that take less memory, down to {least}."] = None
+    return "\n\n".join(filter(None, [printable(title), columns_text(columns), notes(list(reasons))]))
+
+
+def columns_text(columns: dict[str, list[object]]) -> str:
+    """A table without the columns that have only None."""
+    from lcm.text import table
+
+    shown = [
+        [title, *("-" if cell is None else str(cell) for cell in cells)]
+        for title, cells in columns.items()
+        if any(cell is not None for cell in cells)
+    ]
+    return table(list(zip(*shown, strict=True)))

@@ -42,6 +42,7 @@ def dumps(graph: "Graph") -> str:
             "assumptions": graph.assumptions,
             "guessed": graph.guessed,
             **({"quantization": graph.quantization} if graph.quantization else {}),
+            **({"microbatches": graph.microbatches} if graph.microbatches > 1 else {}),
             "ops": list(numbers),
             "nodes": nodes,
             "python_calls": [node.python_calls for node in graph.nodes],
@@ -107,6 +108,8 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     _check_indices([count for count in python_calls if count is not None], 2**31, "count of Python calls")
     _check_indices(cached := document.get("kv_cache", []), len(document["storages"]), "storage")
     kinds: dict[int, StorageKind] = dict.fromkeys(cached, "kv_cache")
+    if not 1 <= (microbatches := _typed(document.get("microbatches", 1), int)) < 2**31:
+        raise ValueError(f"it has {microbatches} microbatches")
     return dict(  # noqa: C408
         nodes=tuple(
             _node(ops[op], calls, *fields)
@@ -124,6 +127,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         assumptions=tuple(_typed(line, str) for line in document["assumptions"]),
         guessed=_typed(document["guessed"], bool),
         quantization=tuple(_typed(name, str) for name in document.get("quantization", ())),
+        microbatches=microbatches,
         name=_typed(document["name"], str),
         batch_size=document["batch_size"] and _typed(document["batch_size"], int),
     )

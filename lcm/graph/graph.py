@@ -35,6 +35,8 @@ class Graph:
     """It was loaded rather than traced here, so the custom ops that it names are run only on opt-in."""
     quantization: tuple[str, ...] = ()
     """The formats of its quantised weights. Their kernels were chosen for the target."""
+    microbatches: int = 1
+    """How often the forward and backward passes run for one update. The nodes are those of the last time."""
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -49,6 +51,7 @@ class Graph:
         nodes = [(n.op.signature, n.inputs, n.outputs, n.phase, n.stream, n.after) for n in self.nodes]
         storages = [(s.size_bytes, s.allocated_at, s.freed_after, s.host) for s in self.storages]
         content = to_json([nodes, storages, astuple(self.step)])
+        content += f"x{self.microbatches}" * (self.microbatches > 1)
         return hashlib.blake2b(content.encode(), digest_size=12).hexdigest()
 
     def data_edges(self) -> Iterator[tuple[int, int, int]]:

@@ -11,7 +11,7 @@ from lcm.planning.comparing import compare
 from lcm.planning.custom_kernel import kernel
 from lcm.planning.largest_size import largest_fit
 from lcm.planning.parallel.plan import Plan
-from lcm.planning.parallel.search import predict_plan, search_plans
+from lcm.planning.parallel.search import predict_plan, search_plans, search_training
 from lcm.planning.ranking import rank
 from lcm.planning.simulation import simulate
 from lcm.planning.tuning import tune
@@ -31,6 +31,7 @@ __all__ = [
     "predict_plan",
     "rank",
     "search_plans",
+    "search_training",
     "simulate",
     "tune",
 ]

@@ -87,7 +87,7 @@ def cost_from(
         reasons=reasons,
         bound=whole.bound or partial(_bound, forecast, host_matters=whole.device_time_ms is None),
         name=graph.name,
-        batch_size=graph.batch_size,
+        batch_size=graph.batch_size and graph.batch_size * graph.microbatches,
         bundle_hash=bundle_hash,
         memory_limit_bytes=limit_bytes,
         _op_count=len(forecast.graph),

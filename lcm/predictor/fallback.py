@@ -160,6 +160,8 @@ class _Measuring:
 
     def hindrance(self) -> str | None:
         """Why the step cannot be measured whole here, or None."""
+        if self.case.graph.microbatches > 1:
+            return "it has several microbatches"
         if self.case.host and not self.case.host.resembles(local_host().python_ns):
             return "the host that was asked for is unlike this machine"
         capacity_bytes = min(self.policy.memory_limit_bytes or math.inf, self.device.memory_bytes)

@@ -18,6 +18,7 @@ from lcm.graph import Graph
 from lcm.model.bundle import Bundle, load_bundle
 from lcm.model.forecaster import Forecaster
 from lcm.model.v1 import BundleV1
+from lcm.predictor.accumulation import repeated
 from lcm.predictor.compile_modes import with_cuda_graphs
 from lcm.predictor.costing import cost_from
 from lcm.predictor.evidence import Evidence
@@ -148,6 +149,7 @@ class Predictor:
         autocast: Any = None,
         compile: bool | str = False,
         quantization: str | Mapping[str, str] | None = None,
+        microbatches: int | None = None,
     ) -> Cost:
         """The cost of one step of a module, a function over tensors or a `Graph`. See `lcm.capture`."""
         step = {
@@ -157,6 +159,7 @@ class Predictor:
             "autocast": autocast,
             "compile": compile,
             "quantization": quantization,
+            "microbatches": microbatches,
         }
         (cost,) = self._answer([self._question(step, program, args, kwargs)], Budget(self.budget_s))
         return cost
@@ -243,7 +246,8 @@ class Predictor:
         device, policy, records = self.device, self._policy, self._records
         graphs = [question.graph for question in questions]
         forecasts = [
-            with_cuda_graphs(each, device) for each in self._forecaster.forecast(graphs, device, self._host)
+            repeated(with_cuda_graphs(each, device))
+            for each in self._forecaster.forecast(graphs, device, self._host)
         ]
         forbidden = prohibition(device, policy)
         named = None if self._asked_host is None or device.kind == "cpu" else self._host
@@ -285,6 +289,7 @@ def predict(
     autocast: Any = None,
     compile: bool | str = False,
     quantization: str | Mapping[str, str] | None = None,
+    microbatches: int | None = None,
     fallback: Fallback = "auto",
     tolerance: float = defaults.TOLERANCE,
     budget_s: float = defaults.BUDGET_S,
@@ -298,7 +303,7 @@ def predict(
     """The time and memory of one step of `program` on `device`, which this machine need not have.
 
     `program` is a module, a function over tensors or a `Graph`, and may live on "meta". The step options,
-    from `train` to `compile`, are those of `lcm.capture`, and the others those of `lcm.Predictor`.
+    from `train` to `microbatches`, are those of `lcm.capture`, and the others those of `lcm.Predictor`.
     """
     predictor = Predictor(
         device=device,
@@ -322,4 +327,5 @@ def predict(
         autocast=autocast,
         compile=compile,
         quantization=quantization,
+        microbatches=microbatches,
     )

@@ -190,6 +190,8 @@ class Measurer:
         fresh: bool = False,
     ) -> Record:
         """Measure a whole step. If `live` gives the program behind the graph, the time is that program's."""
+        if graph.microbatches > 1:
+            raise LcmError("lcm measures one microbatch at a time. Trace the step without microbatches.")
         request = Request(graph, graph.step, family, not graph.from_file)
         return self._without_running(request, fresh) or self._measure(request, deadline, live)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -40,12 +41,19 @@ class Options:
     autocast: torch.dtype | None
     compile: bool | str
     quantization: Quantization = None
+    microbatches: int = 1
     device: DeviceSpec | None = None
     """For the libraries that pick their kernels by more than a `Target` says."""
 
 
 def read_options(
-    train: bool, loss: Any, optimizer: Any, autocast: Any, compile: bool | str, quantization: Any = None
+    train: bool,
+    loss: Any,
+    optimizer: Any,
+    autocast: Any,
+    compile: bool | str,
+    quantization: Any = None,
+    microbatches: Any = None,
 ) -> Options:
     for name, value in {"loss": loss, "optimizer": optimizer}.items():
         if value is not None and not train:
@@ -53,7 +61,25 @@ def read_options(
     if loss is not None and not callable(loss):
         raise LcmError(f"loss must be a function from the model's output to a scalar, not {loss!r:.60}.")
     dtype, formats = _autocast_dtype(autocast), read_quantization(quantization)
-    return Options(bool(train), loss, _optimizer(optimizer), dtype, read_compile(compile), formats)
+    return Options(
+        bool(train),
+        loss,
+        _optimizer(optimizer),
+        dtype,
+        read_compile(compile),
+        formats,
+        _microbatches(microbatches, train),
+    )
+
+
+def _microbatches(count: Any, train: bool) -> int:
+    if count is None:
+        return 1
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) < 2**31:
+        raise LcmError(f"microbatches must be a whole number of 1 or more, not {count!r:.60}.")
+    if not train:
+        raise LcmError("microbatches is part of a training step. Pass train=True (--train), or leave it out.")
+    return int(count)
 
 
 def read_compile(compile: Any) -> bool | str:

@@ -73,18 +73,10 @@ class Stepper:
     def _step(self) -> Graph:
         recorder, options = self._recorder, self._options
         scopes = recorder.scopes
-        scopes.restart()
         with torch.set_grad_enabled(self._with_gradients), recorder.tape.python.counting():
-            with torch.autocast("cpu", options.autocast) if options.autocast else nullcontext():
-                output = self._program(*self._args, **self._kwargs)
-                own_backward = scopes.ran_backward and self._with_gradients
-                scopes.follows_program = False
-                if options.train and not own_backward:
-                    output = self._loss_of(output)
-            recorder.cast_weights.clear()
-            if options.train and not own_backward:
-                scopes.phase = "backward"
-                torch.autograd.backward(output)
+            if options.microbatches > 1:
+                self._leave_gradients()
+            output, own_backward = self._passes()
             if self._optimizer is not None:
                 scopes.phase = "optimizer"
                 self._update()
@@ -109,7 +101,35 @@ class Stepper:
             for tensor in (*self._copier.trained, *strays, *self._args, *self._kwargs.values()):
                 if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
                     tensor.grad = None
-        return replace(graph, step=step)
+        return replace(graph, step=step, microbatches=options.microbatches)
+
+    def _passes(self) -> tuple[Any, bool]:
+        """Forward, loss and backward. It returns the output, and whether the program ran its own backward."""
+        recorder, options = self._recorder, self._options
+        scopes = recorder.scopes
+        scopes.restart()
+        with torch.autocast("cpu", options.autocast) if options.autocast else nullcontext():
+            output = self._program(*self._args, **self._kwargs)
+            own_backward = scopes.ran_backward and self._with_gradients
+            scopes.follows_program = False
+            if options.train and not own_backward:
+                output = self._loss_of(output)
+        recorder.cast_weights.clear()
+        if options.train and not own_backward:
+            scopes.phase = "backward"
+            torch.autograd.backward(output)
+        return output, own_backward
+
+    def _leave_gradients(self) -> None:
+        """Run a first microbatch off the record, so that the next finds its gradients and adds to them."""
+        tape = self._recorder.tape
+        if self._passes()[1]:
+            raise LcmError("The program runs its own backward pass. Accumulate there, without microbatches.")
+        tape.forget(0)
+        tape.note(
+            f"The step accumulates {self._options.microbatches:,} microbatches. "
+            "Each op of their passes is listed once, with the time of all its calls."
+        )
 
     def _loss_of(self, output: Any) -> torch.Tensor:
         scopes = self._recorder.scopes

@@ -26,7 +26,7 @@ from lcm.tracing.saving import writes_diverted
 from lcm.tracing.stepping import Stepper
 from lcm.tracing.substitution import StandInCopier
 
-STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile", "quantization")
+STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile", "quantization", "microbatches")
 _MAX_HOST_ELEMENTS = 2**22
 
 
@@ -54,6 +54,7 @@ def capture(
     autocast: torch.dtype | str | None = None,
     compile: bool | str = False,
     quantization: str | Mapping[str, str] | None = None,
+    microbatches: int | None = None,
 ) -> Graph:
     """One step of `program` as the ops that `device` would run. Nothing is computed, and nothing is changed.
 
@@ -62,6 +63,7 @@ def capture(
     Without `train` the step is the forward pass under ``no_grad``. With it: forward, loss, backward, and
     the step of `optimizer` (a name such as "adamw", an optimizer, or a function from parameters to one).
     `loss` maps the output to a scalar; by default it is the output's ``.loss``, or the output itself.
+    With `microbatches`, the gradients of so many such batches are accumulated for the one update.
     A function that runs its own backward pass is traced as it is. `autocast` is a dtype. `compile` asks
     for the cost under ``torch.compile``, without compiling: it is True, or a mode such as
     "reduce-overhead".
@@ -72,9 +74,9 @@ def capture(
     """
     spec = resolve_device(device)
     if isinstance(program, Graph):
-        step = dict(zip(STEP_OPTIONS, (train, loss, optimizer, autocast, compile, quantization), strict=True))
-        return as_graph(program, args, kwargs, spec, **step)
-    options = read_options(train, loss, optimizer, autocast, compile, quantization)
+        given = (train, loss, optimizer, autocast, compile, quantization, microbatches)
+        return as_graph(program, args, kwargs, spec, **dict(zip(STEP_OPTIONS, given, strict=True)))
+    options = read_options(train, loss, optimizer, autocast, compile, quantization, microbatches)
     return trace(program, *read_arguments(args, kwargs), target_of(spec), replace(options, device=spec))
 
 

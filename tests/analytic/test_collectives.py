@@ -40,11 +40,20 @@ def test_between_machines_it_is_a_formula_and_says_so():
     assert cost("all_reduce", 2**30, 16, between_gb_s=1e6)[0] > cost("all_reduce", 2**30, 8)[0]
 
 
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter"])
+def test_a_ring_between_machines_follows_nccls_model(kind):
+    large = cost(kind, 2**36, 16, between_gb_s=25)[0]
+    assert large.value == pytest.approx(2**36 * 15 / 16 / (8 * 25e6), rel=1e-3)
+    assert cost(kind, 0, 64, between_latency_us=14)[0].value == pytest.approx((6.6 + 56 + 7 * 2.7) / 1e3)
+    within, unbounded = cost(kind, 2**36, 8)[0], cost(kind, 2**36, 16, between_gb_s=1e6)[0]
+    assert unbounded.value / within.value == pytest.approx((15 / 16) / (7 / 8), rel=1e-2)
+
+
 @pytest.mark.parametrize("kind", COLLECTIVES)
 def test_times_are_sane_on_every_device(kind):
     for device in catalogue():
         for members in (2, 3, 8, 1024):
-            empty, large, huge = (cost(kind, size, members, device)[0] for size in (0, 2**32, 2**36))
+            empty, large, huge = (cost(kind, size, members, device)[0] for size in (0, 2**34, 2**38))
             assert 0 < empty.low <= empty.value <= empty.high < large.value
             assert huge.value / large.value == pytest.approx(16, rel=0.1)
     assert cost(kind, 2**30, 1)[0].high == 0

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from lcm.devices.catalogue import catalogue
 from tests.planning.programs import training_step
 
 
@@ -49,6 +50,35 @@ def test_plan_searches_or_costs_one_plan(cli, saved):
     assert cost["fits"] and cost["batch_size"] == 64 and len(cost["stages"]) == 2
 
 
+def test_compare_takes_all_devices_and_several_of_each(cli, program):
+    job = ("--samples", "1e6", "--price", "h100=1000", "--price", "l4=0.1")
+    lines = cli("compare", program, "-d", "all", *job).out.splitlines()
+    assert [line.split()[0] for line in lines[1 : len(catalogue()) + 1]] == [
+        d.short_name for d in catalogue()
+    ]
+    assert [line.split()[0] for line in lines if "(cheapest)" in line] == ["l4"]
+    several = cli("compare", program, "-d", "h100,l4", "-n", 4, "--train", "--accumulate", 3, *job, "--json")
+    quote = json.loads(several.out)["devices"][0]
+    assert quote["gpus"] == 4 and quote["cost"]["batch_size"] == 12 and not quote["cheapest"]
+    assert quote["money"]["value"] == pytest.approx(4000 * quote["hours"]["value"])
+
+
+def test_plan_searches_the_microbatch_and_checkpointing(cli, tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 1, "intermediate_size": 2048}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 99, **sizes}))
+    ask = ("plan", f"hf:{tmp_path}", "-d", "h100", "-n", 2, "--seq", 2048, "--global-batch", 4, "--json")
+
+    def variants(*flags):
+        plans = json.loads(cli(*ask, "--param-dtype", "bf16", "--tokens", "1e9", *flags).out)["plans"]
+        assert all(p["batch_size"] == 4 and p["plan"]["fsdp"] and p["hours"] and p["mfu"] for p in plans)
+        return [(plan["microbatch_size"], plan["checkpointing"]) for plan in plans]
+
+    found = variants()
+    assert (found[0], found[-1]) == ((2, False), (1, True))
+    assert set(variants("--batch", 1, "--no-checkpointing")) == {(1, False)}
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -56,7 +86,12 @@ def test_plan_searches_or_costs_one_plan(cli, saved):
         ("compare -d h101", "Did you mean"),
         ("compare -d h100 --largest batch --batch 2", "leave out --batch"),
         ("compare -d h100 --largest batch", "Leave out --batch"),
+        ("compare -d h100 -n 2 --largest batch", "for one GPU"),
         ("plan -d h100", "--devices N"),
+        ("plan -d h100 -n 2 --no-reshard", "Add fsdp=True"),
+        ("plan -d h100 -n 2 --param-dtype int8", "dtype"),
+        ("plan -d h100 -n 2 --price 2", "job's size"),
+        ("measure -d cpu --microbatches 2", "Leave out --microbatches"),
         ("plan -d h100 -n 8 --data 3", "takes 3 devices"),
         ("plan -d h100 -n 2 --memory-limit-gib 1", "Nothing fits"),
         ("plan -d h100 -n 2 --bucket-mib big", "number or auto"),

@@ -17,6 +17,26 @@ def test_a_comparison_has_throughput_hours_and_money(decoder):
     assert fast.hours.value == pytest.approx(1e9 / fast.tokens_per_s.value / 3600, rel=1e-3)
     assert fast.money == fast.hours * 3 and unpriced.hours and unpriced.money is None
     assert not small.cost.fits and small.hours is small.money is None
+    assert (fast.cheapest, unpriced.cheapest, small.cheapest) == (True, False, False)
+
+
+def test_several_gpus_share_the_job_and_make_it_fit(decoder):
+    program = decoder(batch=1, seq=64, depth=2)
+    asked = {
+        "devices": ["l4"],
+        "tokens": 2**30,
+        "prices": {"l4": 1},
+        "store": None,
+        "memory_limit_bytes": 2**31,
+    }
+    (one,), (four,) = (compare(*program, gpus=gpus, **asked) for gpus in (1, 4))
+    assert four.hours.value == pytest.approx(one.hours.value / 4)
+    assert four.money.value == pytest.approx(one.money.value)
+    training = {"train": True, "optimizer": "adamw", "microbatches": 2, **asked}
+    (one,), (eight,) = (compare(*program, gpus=gpus, **training) for gpus in (1, 8))
+    assert not one.cost.fits and eight.cost.fits and eight.cheapest
+    for quote in (one, eight):
+        assert quote.tokens_per_s.value == pytest.approx(quote.gpus * 2 * 64e3 / quote.cost.time_ms.value)
 
 
 def test_a_device_that_cannot_run_the_program_is_reported(step):
@@ -28,6 +48,7 @@ def test_a_device_that_cannot_run_the_program_is_reported(step):
     ("options", "words"),
     [
         ({"devices": []}, "Name the devices"),
+        ({"gpus": 0}, "gpus must be"),
         ({"tokens": 10}, "no token ids"),
         ({"samples": 1, "tokens": 1}, "not both"),
         ({"prices": {"h100": 1}}, "job's size"),

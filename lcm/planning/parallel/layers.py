@@ -1,7 +1,7 @@
 """A costed training step cut into layers, which pipelines place and FSDP gathers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -52,6 +52,11 @@ class Layers:
     """They are in the order in which they become ready."""
     boundary_bytes: np.ndarray
     """For each layer, the activations that would be sent if a pipeline stage ended after it."""
+    widening: Mapping[str, float]
+    """As in `TrainingStep`."""
+
+    def is_block(self, layer: int) -> bool:
+        return bool(_BLOCK.match(self.names[layer]))
 
     def stages(self, count: int) -> list[range]:
         """Cut the layers into stages. The slowest is made as fast as possible, and then the others even."""
@@ -73,8 +78,16 @@ class Layers:
     def size_bytes(self, storages: set[int], kind: str) -> int:
         return sum(s.size_bytes for s in map(self.graph.storages.__getitem__, storages) if s.kind == kind)
 
+    def stored_parameter_bytes(self, storages: set[int]) -> float:
+        """What they take in the dtype that they are kept in."""
+        chosen = (s for s in map(self.graph.storages.__getitem__, storages) if s.kind == "parameter")
+        return sum(s.size_bytes * self.widening.get(s.name, 1) for s in chosen)
 
-def layers_of(graph: Graph, cost: Cost) -> Layers:
+    def stored_gradient_bytes(self, gradients: list[Gradient]) -> float:
+        return sum(gradient.size_bytes * self.widening.get(gradient.name, 1) for gradient in gradients)
+
+
+def layers_of(graph: Graph, cost: Cost, widening: Mapping[str, float] | None = None) -> Layers:
     """Cut `graph` into layers, given its predicted or measured `cost`."""
     ready_order = {gradient.name: place for place, gradient in enumerate(_gradients(graph, None))}
     graph = as_compiled(graph) if graph.step.compile else graph
@@ -105,7 +118,9 @@ def layers_of(graph: Graph, cost: Cost) -> Layers:
         index: node.op.arg("bytes") for index, node in enumerate(graph.nodes) if collective_kind(node.op)
     }
     by_node = np.array(layer), passes, elapsed_ms, host_ms, workspace_bytes
-    return Layers(graph, cost, names, *by_node, reduces, parameters, gradients, boundary_bytes)
+    return Layers(
+        graph, cost, names, *by_node, reduces, parameters, gradients, boundary_bytes, widening or {}
+    )
 
 
 def _assign_layers(graph: Graph) -> tuple[list[str], list[int]]:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lcm.cost import Estimate
-from lcm.planning.parallel.layers import FORWARD, OPTIMIZER, Layers
+from lcm.planning.parallel.layers import BACKWARD, FORWARD, OPTIMIZER, Layers
 from lcm.planning.parallel.plan import Plan
+from lcm.planning.parallel.sharding import units_of
 
 _FIXED_BYTES = 128 * 2**20
 """Up to this much of what the allocator adds does not shrink with the tensors: cuBLAS's workspaces, and
@@ -38,8 +39,9 @@ class _Lifetimes(NamedTuple):
 
 
 class PlanMemory:
-    def __init__(self, layers: Layers) -> None:
-        self._layers = layers
+    def __init__(self, layers: Layers, doubt: float = 0.0) -> None:
+        """The intervals widen by `doubt` times what has no exact size."""
+        self._layers, self._doubt = layers, doubt
         graph, count = layers.graph, len(layers.graph)
         owners = {gradient.storage: gradient.layer for gradient in layers.gradients}
         used = set().union(*layers.parameters)
@@ -83,8 +85,9 @@ class PlanMemory:
         fixed = min(max(single.value - self._single.peak_bytes, 0), _FIXED_BYTES)
         value = float(fixed + (single.value - fixed) * held.peak_bytes / (self._single.peak_bytes or 1))
         ratio = held.inexact_bytes / (self._single.inexact_bytes or 1)
-        low = max(value - (single.value - single.low) * ratio, held.peak_bytes - held.inexact_bytes)
-        high = value + (single.high - single.value) * ratio
+        margin = self._doubt * held.inexact_bytes
+        low = max(value - (single.value - single.low) * ratio - margin, held.peak_bytes - held.inexact_bytes)
+        high = value + (single.high - single.value) * ratio + margin
         high += _FRAGMENTATION * held.inexact_bytes * (gaps and held.fragments)
         return Estimate(value, float(min(low, value)), float(high), single.source)
 
@@ -101,7 +104,12 @@ class PlanMemory:
         all_gradient_bytes = sum(gradient.size_bytes for gradient in layers.gradients)
         gradient_bytes = min(sum(gradient.size_bytes for gradient in mine) + tied_bytes, all_gradient_bytes)
         share = gradient_bytes / max(all_gradient_bytes, 1) / shards
-        resident = parameter_bytes / shards + share * self._state_bytes
+        # The step that the others are scaled from holds its weights and gradients as the graph has them.
+        stored_bytes, kept_bytes = float(parameter_bytes), float(gradient_bytes)
+        if plan.gathers:
+            stored_bytes = layers.stored_parameter_bytes(used)
+            kept_bytes *= layers.stored_gradient_bytes(layers.gradients) / max(all_gradient_bytes, 1)
+        resident = stored_bytes / shards + share * self._state_bytes
         resident += layers.size_bytes(used, "buffer") + self._other_bytes
 
         activations = self._activations.held(own, count)
@@ -110,39 +118,46 @@ class PlanMemory:
         resident += plan.microbatches * (received + layers.boundary_bytes[own.stop - 1])
         saved = activations[np.flatnonzero(layers.passes == FORWARD)[-1]]
         passing = activations + layers.workspace_bytes + (in_flight - 1) * saved
-        if shards > 1:
-            passing += self._gathered_bytes(own)
+        if plan.gathers:
+            passing += self._gathered_bytes(own, plan)
         elif plan.data > 1:
             resident += gradient_bytes  # DDP's buckets
         largest_gradient = max((gradient.size_bytes for gradient in mine), default=0)
-        if shards > 1 and plan.pipeline > 1:
+        if plan.gathers and plan.pipeline > 1:
             # torch's PipelineStage turns off resharding and reducing until the last backward pass is over,
             # so the stage's weights and gradients are there whole, beside their shards.
-            running = passing + parameter_bytes + gradient_bytes + largest_gradient
+            added_bytes = sum(unit.reduced_bytes for unit in units_of(layers, own, plan)[1]) + tied_bytes
+            running = passing + parameter_bytes + added_bytes + largest_gradient
         elif plan.microbatches == 1:
-            running = passing + self._gradients.held(own, count) / shards
+            running = (
+                passing + self._gradients.held(own, count) * kept_bytes / max(gradient_bytes, 1) / shards
+            )
         else:
-            running = passing + gradient_bytes / shards + largest_gradient
+            running = passing + kept_bytes / shards + (0 if plan.gathers else largest_gradient)
 
         updating = layers.passes == OPTIMIZER
         ours = ~updating & layers.nodes_of(own)
         update = activations + share * self._update_bytes
         return Holdings(
             resident
-            + max(running[ours].max(initial=0), (update + gradient_bytes / shards)[updating].max(initial=0)),
+            + max(running[ours].max(initial=0), (update + kept_bytes / shards)[updating].max(initial=0)),
             max(passing[ours].max(initial=0), update[updating].max(initial=0)),
-            fragments=shards > 1 or plan.microbatches > 1,
+            fragments=plan.gathers or plan.microbatches > 1,
         )
 
-    def _gathered_bytes(self, own: range) -> np.ndarray:
-        """FSDP holds all of the running layer and of the next, and two copies of the gradients it packs."""
+    def _gathered_bytes(self, own: range, plan: Plan) -> np.ndarray:
+        """FSDP holds the root, the running block and the next one whole, and the gradients that it packs."""
         layers = self._layers
-        whole, gradients = np.zeros(len(layers.names) + 1), np.zeros(len(layers.names))
-        whole[own] = [layers.size_bytes(layers.parameters[layer], "parameter") for layer in own]
-        for gradient in layers.gradients:
-            gradients[gradient.layer] += gradient.size_bytes
-        layer = layers.layer
-        forward = 2 * whole[layer] + whole[layer + 1]
-        return np.where(
-            layers.passes == FORWARD, forward, whole[layer] + whole[layer - 1] + 2 * gradients[layer]
-        )
+        root, blocks = units_of(layers, own, plan)
+        whole, packed = np.zeros((2, len(layers.names) + 1))
+        for block in blocks:
+            whole[block.layers[0]] = block.gathered_bytes
+            packed[block.layers[0]] = block.gradient_bytes + block.reduced_bytes
+        forward, backward = 2 * whole + np.roll(whole, -1), whole + np.roll(whole, 1) + packed
+        if not plan.reshard_after_forward and plan.pipeline == 1:
+            forward, backward = forward + whole.cumsum() - whole, whole.cumsum() + packed
+        held = np.where(layers.passes == FORWARD, forward[layers.layer], backward[layers.layer])
+        for layer in root.layers:  # The root's gradients stay whole until the pass is over.
+            held += self._gradients.held(range(layer, layer + 1), len(held))
+        held[np.flatnonzero(layers.passes == BACKWARD)[-1]] += root.reduced_bytes
+        return held + root.gathered_bytes

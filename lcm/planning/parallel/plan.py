@@ -11,7 +11,9 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
 from lcm.text import notes, table
-from lcm.units import duration, size
+from lcm.tracing.layouts import DTYPE_NAMES
+from lcm.tracing.options import read_dtype
+from lcm.units import duration, percent, size
 
 MOST_DEVICES = 2**20
 
@@ -31,6 +33,12 @@ class Plan:
     """How often each replica runs the traced batch for one step of the optimizer."""
     bucket_mib: float | Literal["auto"] | None = None
     """DDP's `bucket_cap_mb`. "auto" takes the size that is predicted to be fastest."""
+    reshard_after_forward: bool = True
+    """With False, FSDP keeps the gathered weights for the backward pass, as ZeRO-2 and SHARD_GRAD_OP do."""
+    param_dtype: Any = None
+    """What FSDP gathers the weights in, and so computes in. The shards and their states keep the model's."""
+    reduce_dtype: Any = None
+    """What FSDP reduces the gradients in. By default it is what they were computed in."""
 
     def __post_init__(self) -> None:
         for name in ("data", "tensor", "pipeline", "microbatches"):
@@ -40,6 +48,27 @@ class Plan:
             check_amount("bucket_mib", self.bucket_mib)
         if self.fsdp and self.bucket_mib is not None:
             raise LcmError("FSDP communicates layer by layer and has no buckets. Leave out bucket_mib.")
+        if not isinstance(self.reshard_after_forward, bool):
+            raise LcmError(
+                f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}."
+            )
+        for name, default in {
+            "reshard_after_forward": True,
+            "param_dtype": None,
+            "reduce_dtype": None,
+        }.items():
+            if not self.fsdp and getattr(self, name) is not default:
+                raise LcmError(f"{name} is a setting of FSDP. Add fsdp=True (--fsdp), or leave it out.")
+        for name in ("param_dtype", "reduce_dtype"):
+            if (given := getattr(self, name)) is not None:
+                if not (dtype := read_dtype(given)).is_floating_point or dtype.itemsize < 2:
+                    raise LcmError(f"{name} must be fp32, bf16 or fp16, not {given}.")
+                object.__setattr__(self, name, DTYPE_NAMES[dtype])
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the passes run on copies of the weights. On one device, only a cast makes any."""
+        return self.fsdp and (self.data > 1 or self.param_dtype is not None)
 
     @property
     def devices(self) -> int:
@@ -51,6 +80,12 @@ class Plan:
         text = (
             " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one device"
         )
+        if not self.reshard_after_forward:
+            text += ", no resharding"
+        if self.param_dtype:
+            text += f", {self.param_dtype} weights"
+        if self.reduce_dtype:
+            text += f", reduced in {self.reduce_dtype}"
         if self.microbatches > 1:
             text += f", {self.microbatches} microbatches"
         if self.data > 1 and self.bucket_mib not in (None, "auto"):
@@ -96,6 +131,18 @@ class PlanCost:
     bundle_hash: str | None
     compile_mode: str | None = None
     """torch.compile's mode, or None for an eager step."""
+    microbatch_size: int | None = None
+    """The samples of the traced step."""
+    checkpointing: bool | None = None
+    """What a search chose. It is None if the program was taken as it came."""
+    samples_per_s: Estimate | None = None
+    tokens_per_s: Estimate | None = None
+    mfu: Estimate | None = None
+    """The share of the devices' peak FLOPs that the model's own products use, without recomputation."""
+    hours: Estimate | None = None
+    """The length of the whole job. If the plan does not fit, this and `money` are None."""
+    money: Estimate | None = None
+    """The price of the whole job on all devices."""
 
     @property
     def peak_memory_bytes(self) -> Estimate:
@@ -137,14 +184,20 @@ class PlanCost:
         facts = [
             ("step", duration(self.time_ms)),
             ("exposed communication", duration(self.exposed_communication_ms)),
+            ("samples/s", self.samples_per_s),
+            ("tokens/s", self.tokens_per_s),
+            ("MFU", self.mfu and percent(self.mfu.value)),
+            ("hours", self.hours),
+            ("money", self.money),
             ("runs", mode_text(self.compile_mode)),
             ("fits", fit_text(self.headroom_bytes)),
         ]
+        shown = [(name, str(value)) for name, value in facts if value is not None]
         rows = [("devices", "layers", "peak memory", "headroom")]
         for stage in self.stages:
             devices, layers = (
                 " to ".join(map(str, dict.fromkeys((x[0], x[-1])))) for x in (stage.devices, stage.layers)
             )
             rows.append((devices, layers, size(stage.peak_memory_bytes), size(stage.headroom_bytes)))
-        parts = [f"{self.plan} on {self.device}\n{table(facts, left=2)}", table(rows, left=2)]
+        parts = [f"{self.plan} on {self.device}\n{table(shown, left=2)}", table(rows, left=2)]
         return "\n\n".join([*parts, notes(self.reasons)]).rstrip()

@@ -16,9 +16,13 @@ from lcm.devices import DeviceSpec
 from lcm.graph.passes.bucketing import assign
 from lcm.planning.parallel.layers import BACKWARD, FORWARD, OPTIMIZER, Gradient, Layers
 from lcm.planning.parallel.plan import Plan
+from lcm.planning.parallel.sharding import Unit, units_of
+from lcm.planning.parallel.slowdowns import Slowdowns, throttled_nodes
+from lcm.units import percent
 
 _COPY_EFFICIENCY = 0.8
 """The share of the datasheet's bandwidth that a large copy reaches."""
+_THROTTLED = "Matmuls and attention take {} longer than on one GPU, as they did in long runs on H100 servers."
 _COMPUTE, _LINK = ["compute"], ["link"]
 
 
@@ -33,7 +37,13 @@ class PlanTimer:
     """Times one plan, and collects the sources and the reasons of its collectives' times."""
 
     def __init__(
-        self, layers: Layers, stages: Sequence[range], plan: Plan, device: DeviceSpec, network: Network
+        self,
+        layers: Layers,
+        stages: Sequence[range],
+        plan: Plan,
+        device: DeviceSpec,
+        network: Network,
+        slowdowns: Slowdowns,
     ) -> None:
         self._layers, self._stages, self._plan = layers, stages, plan
         self._device, self._network = device, network
@@ -45,6 +55,11 @@ class PlanTimer:
         # If any tensor group straddles two machines, the one with the first machine's last device does.
         first = min(network.devices_per_machine - 1, plan.devices - 1) // plan.tensor * plan.tensor
         self._durations = layers.elapsed_ms[:, None] * self._scale
+        self._contention = slowdowns.contention * (device.kind == "cuda")
+        if plan.devices > 1 and (throttled := throttled_nodes(layers, device, network)).any():
+            more = slowdowns.throttling
+            self._durations[throttled] *= timeline.computing_factor(1 + more, 1 + more / 2, 1 + more)
+            self.reasons[_THROTTLED.format(percent(more))] = None
         for index, size_bytes in layers.all_reduce_bytes.items():
             self._durations[index] += self._link("all_reduce", size_bytes, range(first, first + plan.tensor))
         self._by_layer = np.zeros((3, len(layers.names), len(self._scale)))
@@ -75,15 +90,17 @@ class PlanTimer:
         share = gradient_bytes / max(sum(gradient.size_bytes for gradient in layers.gradients), 1)
         updating = layers.passes == OPTIMIZER
         update_ms = layers.elapsed_ms[updating].sum()
-        if plan.fsdp and plan.data > 1:
-            forward, backward = self._sharded_pass(stage, FORWARD), self._sharded_pass(stage, BACKWARD)
+        if plan.gathers:
+            root, blocks = units_of(layers, self._stages[stage], plan)
+            forward, backward = (self._sharded_pass(stage, root, blocks, way) for way in (FORWARD, BACKWARD))
             update_ms = max(update_ms / plan.data, min(layers.host_ms[updating].sum(), update_ms))
             if plan.pipeline == 1:
-                tail, gradient_bytes = timeline.INSTANT, gradient_bytes // plan.data
+                tail = timeline.INSTANT
+                gradient_bytes = int(layers.stored_gradient_bytes(self._gradients[stage])) // plan.data
             else:  # A pipeline's stage adds up whole gradients, and scatters them after its last pass.
                 tail = self._copy(2 * gradient_bytes)
-                for layer in self._stages[stage]:
-                    if size_bytes := sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer):
+                for block in blocks:
+                    if size_bytes := block.reduced_bytes:
                         tail = tail + self._link("reduce_scatter", size_bytes, self._replicas(stage))
         else:
             forward, backward = self._by_layer[[FORWARD, BACKWARD]][:, self._stages[stage]].sum(axis=1)
@@ -107,6 +124,7 @@ class PlanTimer:
             ready = clock[np.searchsorted(nodes, bucket[-1].ready_at)] + copied
             all_reduce = self._link("all_reduce", size_bytes, self._replicas(stage))
             reduced.append((copy, schedule.run(all_reduce, _LINK, [ready])))
+            copied = copied + self._contention * all_reduce
         schedule.run(clock[-1] + copied, _COMPUTE)
         for copy, end in reduced:
             schedule.run(copy, _COMPUTE, [end])
@@ -115,24 +133,39 @@ class PlanTimer:
         broadcast = self._link("all_gather", buffer_bytes, self._replicas(stage)) if buffer_bytes else 0
         return schedule.end - clock[-1] + broadcast
 
-    def _sharded_pass(self, stage: int, direction: int) -> np.ndarray:
-        """FSDP gathers the next layer while one runs, and scatters each layer's gradients behind it."""
-        layers, replicas = self._layers, self._replicas(stage)
+    def _sharded_pass(self, stage: int, root: Unit, blocks: list[Unit], direction: int) -> np.ndarray:
+        """FSDP gathers the next block while one runs, and scatters each block's gradients behind it."""
+        plan, replicas, schedule = self._plan, self._replicas(stage), timeline.Schedule()
         order = self._stages[stage][:: 1 if direction == FORWARD else -1]
-        sizes = [layers.size_bytes(layers.parameters[layer], "parameter") for layer in order]
-        schedule = timeline.Schedule()
-        gathered = schedule.run(self._link("all_gather", sizes[0], replicas), _LINK)
-        for index, layer in enumerate(order):
-            started = schedule.run(self._copy(2 * sizes[index]), _COMPUTE, [gathered])
-            if index + 1 < len(order):
-                gathered = schedule.run(
-                    self._link("all_gather", sizes[index + 1], replicas), _LINK, [started]
-                )
+        by_layer = {block.layers[0]: block for block in blocks}
+        regathers = direction == FORWARD or plan.reshard_after_forward
+        waiting = (by_layer[layer] for layer in order if layer in by_layer and regathers)
+
+        def communicate(kind: str, size_bytes: int) -> np.ndarray:
+            duration = self._link(kind, size_bytes, replicas)
+            end = schedule.run(duration, _LINK, [schedule.ready_at(_COMPUTE)])
+            schedule.run(self._contention * duration, _COMPUTE)
+            return end
+
+        def gather(unit: Unit | None) -> np.ndarray:
+            return communicate("all_gather", unit.gathered_bytes) if unit else timeline.INSTANT
+
+        def scatter(unit: Unit) -> None:
+            if direction == BACKWARD and unit.gradient_bytes and plan.pipeline == 1:
+                schedule.run(self._copy(unit.gradient_bytes + unit.reduced_bytes), _COMPUTE)
+                communicate("reduce_scatter", unit.reduced_bytes)
+
+        if direction == FORWARD and root.layers:
+            schedule.run(self._copy(2 * root.gathered_bytes), _COMPUTE, [gather(root)])
+        gathered = gather(next(waiting, None))
+        for layer in order:
+            if (block := by_layer.get(layer)) and regathers:
+                schedule.run(self._copy(2 * block.gathered_bytes), _COMPUTE, [gathered])
+                gathered = gather(next(waiting, None))
             schedule.run(self._by_layer[direction, layer], _COMPUTE)
-            size_bytes = sum(g.size_bytes for g in self._gradients[stage] if g.layer == layer)
-            if direction == BACKWARD and size_bytes and self._plan.pipeline == 1:
-                packed = schedule.run(self._copy(2 * size_bytes), _COMPUTE)
-                schedule.run(self._link("reduce_scatter", size_bytes, replicas), _LINK, [packed])
+            if block:
+                scatter(block)
+        scatter(root)
         return schedule.end
 
     def _pipeline(self, times: Sequence[StageTimes], microbatches: int) -> np.ndarray:

@@ -1,40 +1,22 @@
-"""Costing a parallel plan from the training step of one device, and searching for the best plans."""
+"""The cost of a parallel plan, and the search for the best plans."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lcm.analytic import timeline
 from lcm.analytic.collectives import Network
-from lcm.analytic.memory import context
-from lcm.cost import Estimate
-from lcm.cost.cost import headroom
-from lcm.cost.estimate import joint_source
 from lcm.cost.fit import EXPANDABLE_HELPS, fit_clause
 from lcm.errors import LcmError
 from lcm.graph import Graph
-from lcm.graph.collective import collective_kind
-from lcm.graph.passes.bucketing import CANDIDATE_MIB
-from lcm.planning.arguments import check_count, reasons_for_any_placement, split_options
-from lcm.planning.parallel.layers import Layers, layers_of
-from lcm.planning.parallel.memory import PlanMemory
-from lcm.planning.parallel.plan import MOST_DEVICES, Bucket, Plan, PlanCost, Stage
-from lcm.planning.parallel.schedule import PlanTimer
-from lcm.planning.parallel.tensor_parallel import TensorParallel
+from lcm.planning.arguments import ProgramLike, check_count, split_options, unpack
+from lcm.planning.parallel.plan import MOST_DEVICES, Plan, PlanCost
+from lcm.planning.parallel.planner import Planner
+from lcm.planning.parallel.precision import TrainingStep, training_step
+from lcm.planning.throughput import JobSize
 from lcm.predictor import Predictor
-from lcm.tracing import as_graph
-from lcm.units import percent
 
-# These two are rules of thumb, since lcm has no measurements of a GPU cluster.
-_COMMUNICATOR_BYTES = 400 * 2**20
-"""What NCCL allocates for each process group, outside torch's allocator."""
-_SLOWDOWN = 1.05
-"""Stragglers, and NCCL's kernels sharing the processors, raise the time's upper bound."""
-
-_BROKEN_GRAPHS = "Communication may split the CUDA graphs or rule them out, which is not modelled."
-_UNCALIBRATED = (
-    "A plan's intervals join those of its ops and collectives. They are not calibrated on clusters."
-)
+BucketSize = float | Literal["auto"] | None
 
 
 def predict_plan(
@@ -44,19 +26,23 @@ def predict_plan(
     *,
     plan: Plan,
     network: Network | None = None,
+    samples: float | None = None,
+    tokens: float | None = None,
+    price: float | None = None,
     **options: Any,
 ) -> PlanCost:
     """The cost of `plan`, where `program` is the training step of one microbatch on one device.
 
-    `options` are those of `lcm.predict`, or `predictor`.
+    The job is so many `samples` or `tokens`, and `price` is that of one device for an hour. `options` are
+    those of `lcm.predict`, or `predictor`.
     """
     if not isinstance(plan, Plan):
         raise LcmError(f"plan must be a Plan, such as Plan(data=8), not {plan!r:.60}.")
-    planner = _planner(program, args, kwargs, network, options)
-    cost = planner.cost(plan)
-    if not cost.fits and planner.fits_if_expandable(cost):
-        return replace(cost, reasons=(*cost.reasons, EXPANDABLE_HELPS))
-    return cost
+    predictor, step = split_options(options)
+    cluster = Cluster(plan.devices, predictor, network or Network(), JobSize(samples, tokens), price)
+    return cluster.cost(
+        training_step(program, args, kwargs, predictor.device, plan.param_dtype, **step), plan
+    )
 
 
 def search_plans(
@@ -66,33 +52,169 @@ def search_plans(
     *,
     devices: int,
     global_batch: int | None = None,
-    bucket_mib: float | Literal["auto"] | None = None,
+    bucket_mib: BucketSize = None,
+    param_dtype: Any = None,
+    reduce_dtype: Any = None,
     network: Network | None = None,
+    samples: float | None = None,
+    tokens: float | None = None,
+    price: float | None = None,
     **options: Any,
 ) -> list[PlanCost]:
     """The plans for so many devices that fit, and that no other beats in both time and memory; fastest first.
 
-    Every plan takes `global_batch` samples a step, by default the program's batch for each device. It is an
-    error if nothing fits.
+    Every plan takes `global_batch` samples a step, by default the program's batch for each device. With
+    `param_dtype` or `reduce_dtype`, every plan uses FSDP. It is an error if nothing fits.
     """
-    check_count("devices", devices, MOST_DEVICES)
-    planner = _planner(program, args, kwargs, network, options)
-    plans = list(planner.plans(devices, _microbatch_count(planner.graph, devices, global_batch), bucket_mib))
-    if not plans:
+    predictor, step = split_options(options)
+    cluster = Cluster(devices, predictor, network or Network(), JobSize(samples, tokens), price)
+    kinds = [
+        kind for kind in replica_kinds(bucket_mib, param_dtype, reduce_dtype) if kind.reshard_after_forward
+    ]
+    traced = training_step(program, args, kwargs, predictor.device, kinds[0].param_dtype, **step)
+    return cluster.best(
+        [cluster.costs(traced, _microbatch_count(traced.graph, devices, global_batch), kinds)]
+    )
+
+
+def search_training(
+    make: Callable[[int, bool], ProgramLike],
+    *,
+    devices: int,
+    global_batch: int,
+    checkpointing: bool | None = None,
+    bucket_mib: BucketSize = None,
+    param_dtype: Any = None,
+    reduce_dtype: Any = None,
+    network: Network | None = None,
+    samples: float | None = None,
+    tokens: float | None = None,
+    price: float | None = None,
+    **options: Any,
+) -> list[PlanCost]:
+    """As `search_plans`, but it also varies the microbatch, checkpointing and FSDP's resharding.
+
+    `make(microbatch, checkpointing)` returns a Graph, (model, args) or (model, args, kwargs).
+    `checkpointing=True` or False keeps to that setting.
+    """
+    if not callable(make):
         raise LcmError(
-            f"No plan spreads a global batch of {global_batch} over {devices} devices. "
-            f"Use a multiple of {devices * (planner.graph.batch_size or 1)}."
+            "search_training takes a function from a batch size and checkpointing to (model, args)."
         )
-    costs = [planner.cost(plan) for plan in plans]
-    if not any(cost.fits for cost in costs):
-        leanest = max(costs, key=lambda cost: cost.headroom_bytes.low)
+    predictor, step = split_options(options)
+    cluster = Cluster(devices, predictor, network or Network(), JobSize(samples, tokens), price)
+    kinds = replica_kinds(bucket_mib, param_dtype, reduce_dtype)
+
+    def step_of(batch: int, recomputes: bool) -> TrainingStep:
+        return training_step(*unpack(make(batch, recomputes)), predictor.device, kinds[0].param_dtype, **step)
+
+    switches = (False, True) if checkpointing is None else (checkpointing,)
+    return cluster.search(step_of, microbatch_sizes(global_batch, devices), switches, global_batch, kinds)
+
+
+def replica_kinds(bucket_mib: BucketSize, param_dtype: Any, reduce_dtype: Any) -> list[Plan]:
+    """The ways in which replicas can work together with these settings, as plans for one device."""
+    mixed = param_dtype is not None or reduce_dtype is not None
+    sharded = Plan(
+        fsdp=True,
+        param_dtype=param_dtype,
+        reduce_dtype=reduce_dtype,
+        bucket_mib=bucket_mib if mixed else None,
+    )
+    kinds = [sharded, replace(sharded, reshard_after_forward=False)]
+    return kinds if mixed else [Plan(bucket_mib=bucket_mib), *kinds]
+
+
+def microbatch_sizes(global_batch: int, devices: int) -> list[int]:
+    """Divisors of a device's share of the batch, smallest first. Each is at most two thirds of the next."""
+    check_count("global_batch", global_batch, 2**40)
+    share = global_batch // math.gcd(global_batch, devices)
+    small = [size for size in range(1, math.isqrt(share) + 1) if share % size == 0]
+    sizes: list[int] = []
+    for size in sorted({*small, *(share // size for size in small)}, reverse=True):
+        if not sizes or 3 * size <= 2 * sizes[-1]:
+            sizes.append(size)
+    return sizes[::-1]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """So many of the predictor's device, and the job that they are to do."""
+
+    devices: int
+    predictor: Predictor
+    network: Network
+    job: JobSize
+    price: float | None
+
+    def __post_init__(self) -> None:
+        check_count("devices", self.devices, MOST_DEVICES)
+        if self.price is not None:
+            self.job.check_price("price", self.price)
+
+    def cost(self, step: TrainingStep, plan: Plan) -> PlanCost:
+        planner = Planner(step, self.predictor, self.network)
+        return _with_advice(planner, planner.priced(planner.cost(plan), self.job, self.price))
+
+    def costs(self, step: TrainingStep, microbatches: int, kinds: Sequence[Plan]) -> list[PlanCost]:
+        """The plans of one step that fit and that no other beats, fastest first, or else the leanest one."""
+        planner = Planner(step, self.predictor, self.network)
+        plans = planner.plans(self.devices, microbatches, kinds)
+        if not (costs := [planner.priced(planner.cost(plan), self.job, self.price) for plan in plans]):
+            batch = step.graph.batch_size or 1
+            raise LcmError(
+                f"No plan spreads a global batch of {microbatches * batch} over {self.devices} devices. "
+                f"Use a multiple of {self.devices * batch}."
+            )
+        return pareto_set(cost for cost in costs if cost.fits) or [_with_advice(planner, _leanest(costs))]
+
+    def search(
+        self,
+        step_of: Callable[[Any, bool], TrainingStep],
+        sizes: Sequence[int | None],
+        switches: Sequence[bool],
+        global_batch: int | None,
+        kinds: Sequence[Plan],
+    ) -> list[PlanCost]:
+        """The best over these microbatches and settings of checkpointing. A variant that fails is named.
+
+        A size of None is the program's own.
+        """
+        failures: list[tuple[str, LcmError]] = []
+
+        def rising(checkpointing: bool) -> Iterator[list[PlanCost]]:
+            for size in sizes:
+                try:
+                    step = step_of(size, checkpointing)
+                    costs = self.costs(step, _microbatch_count(step.graph, self.devices, global_batch), kinds)
+                except LcmError as error:
+                    variant = f"A microbatch of {size}" if size else "The step"
+                    variant += " with checkpointing" * checkpointing
+                    failures.append((variant, error))
+                    continue
+                yield [replace(cost, checkpointing=checkpointing) for cost in costs]
+                if not costs[0].fits:
+                    return
+
+        if not (found := [costs for switch in switches for costs in rising(switch)]):
+            raise failures[0][1]
+        distinct = {str(error): variant for variant, error in reversed(failures)}
+        skipped = [f"{variant} was left out. {error}" for error, variant in distinct.items()]
+        return [replace(cost, reasons=(*cost.reasons, *skipped)) for cost in self.best(found)]
+
+    def best(self, found: Iterable[list[PlanCost]]) -> list[PlanCost]:
+        costs = [cost for costs in found for cost in costs]
+        if fitting := pareto_set(cost for cost in costs if cost.fits):
+            return fitting
+        leanest = _leanest(costs)
         advice = "Use more devices, a smaller batch or checkpointing."
+        if leanest.checkpointing and leanest.microbatch_size == 1:
+            advice = "Use more devices, shorter sequences or a smaller dtype."
         raise LcmError(
-            f"Nothing fits on {devices} x {leanest.device}: the leanest plan ({leanest.plan}) "
+            f"Nothing fits on {self.devices} x {leanest.device}: the leanest plan ({leanest.plan}) "
             f"{fit_clause(leanest.headroom_bytes)}. "
-            f"{EXPANDABLE_HELPS if planner.fits_if_expandable(leanest) else advice}"
+            f"{EXPANDABLE_HELPS if EXPANDABLE_HELPS in leanest.reasons else advice}"
         )
-    return pareto_set(cost for cost in costs if cost.fits)
 
 
 def pareto_set(costs: Iterable[PlanCost]) -> list[PlanCost]:
@@ -103,131 +225,14 @@ def pareto_set(costs: Iterable[PlanCost]) -> list[PlanCost]:
     return kept
 
 
-class Planner:
-    """Costs the plans of one step. The predictor is asked once for each tensor-parallel degree."""
-
-    def __init__(self, graph: Graph, predictor: Predictor, network: Network) -> None:
-        phases = {node.phase for node in graph.nodes}
-        if not {"forward", "backward"} <= phases or all(s.kind != "gradient" for s in graph.storages):
-            raise LcmError("A parallel plan needs a training step. Trace it with train=True (--train).")
-        if any(collective_kind(node.op) for node in graph.nodes):
-            raise LcmError("A parallel plan starts from one device's step. Use simulate() on this graph.")
-        self.graph, self.predictor, self._network = graph, predictor, network
-        self._tensor_parallel = TensorParallel(graph)
-        self._context = context(predictor.device, graph)
-        self._shards: dict[int, tuple[Layers, PlanMemory]] = {}
-
-    def plans(
-        self, devices: int, microbatches: int, bucket_mib: float | Literal["auto"] | None
-    ) -> Iterator[Plan]:
-        """Every plan that runs this many microbatches in all. Tensor groups stay within a machine."""
-        for tensor in _divisors(devices, self._network.devices_per_machine):
-            if self._tensor_parallel.largest_degree % tensor:
-                continue
-            for pipeline in _divisors(devices // tensor, len(self._shard(tensor)[0].names)):
-                data = devices // (tensor * pipeline)
-                if microbatches % data:
-                    continue
-                plan = Plan(data=data, tensor=tensor, pipeline=pipeline, microbatches=microbatches // data)
-                yield replace(plan, bucket_mib=bucket_mib) if data > 1 else plan
-                if data > 1:
-                    yield replace(plan, fsdp=True)
-
-    def cost(self, plan: Plan) -> PlanCost:
-        layers, memory = self._shard(plan.tensor)
-        if plan.pipeline > len(layers.names):
-            raise LcmError(f"The program has {len(layers.names)} layers, too few for {plan.pipeline} stages.")
-        device, split = self.predictor.device, layers.stages(plan.pipeline)
-        timer = PlanTimer(layers, split, plan, device, self._network)
-        sizes = (None, *CANDIDATE_MIB) if plan.bucket_mib == "auto" else (plan.bucket_mib,)
-        steps = {mib: timer.step(mib) for mib in sizes}
-        bucket_mib = min(steps, key=lambda mib: timeline.expected(steps[mib]))
-
-        single = layers.cost
-        assert single.time_ms is not None
-        time_ms = timeline.elapsed(steps[bucket_mib], joint_source({single.time_ms.source, *timer.sources}))
-        reasons = reasons_for_any_placement(single)
-        if plan.tensor > 1:
-            reasons.append(
-                f"Tensor parallelism splits {percent(self._tensor_parallel.split_share)} of the weights."
-            )
-        if plan.devices > 1:
-            time_ms = replace(time_ms, high=time_ms.high * _SLOWDOWN)
-            reasons += [*timer.reasons, _UNCALIBRATED]
-            reasons += [_BROKEN_GRAPHS] if self.graph.step.cuda_graphs else []
-        if too_wide := time_ms.relative_half_width > self.predictor.tolerance:
-            reasons.insert(
-                0, f"The time's interval is wider than the tolerance of ±{percent(self.predictor.tolerance)}."
-            )
-
-        stages = []
-        width = plan.data * plan.tensor
-        for index, own in enumerate(split):
-            held = memory.holdings(own, plan.pipeline - 1 - index, plan)
-            peak, reserved = memory.peak(held), memory.reserved(held)
-            if (left := self._headroom(plan, reserved)).low < 0:  # Then the allocator's cache gives way.
-                left = self._headroom(plan, memory.least(held))
-            buckets = tuple(
-                Bucket(sum(gradient.size_bytes for gradient in bucket), tuple(g.name for g in bucket))
-                for bucket in timer.buckets(index, bucket_mib)
-            )
-            devices = range(index * width, (index + 1) * width)
-            names = tuple(layers.names[own.start : own.stop])
-            stages.append(Stage(devices, names, peak, reserved, left, buckets))
-        return PlanCost(
-            plan=replace(plan, bucket_mib=bucket_mib),
-            device=device,
-            time_ms=time_ms,
-            exposed_communication_ms=timeline.exposed(
-                steps[bucket_mib], joint_source(timer.sources or {"analytic"})
-            ),
-            stages=tuple(stages),
-            batch_size=self.graph.batch_size and self.graph.batch_size * plan.data * plan.microbatches,
-            uncertain=single.uncertain or too_wide,
-            reasons=tuple(reasons),
-            bundle_hash=single.bundle_hash,
-            compile_mode=single.compile_mode,
-        )
-
-    def fits_if_expandable(self, cost: PlanCost) -> bool:
-        """Whether a plan that does not fit would do so with expandable segments."""
-        if self.predictor.expandable_segments or self._headroom(cost.plan, cost.peak_memory_bytes).low < 0:
-            return False
-        predictor = self.predictor.with_options(expandable_segments=True, fallback="never")
-        return Planner(self.graph, predictor, self._network).cost(cost.plan).fits
-
-    def _shard(self, degree: int) -> tuple[Layers, PlanMemory]:
-        largest = self._tensor_parallel.largest_degree
-        if largest % degree:
-            why = f"the degree must divide {largest}, as its heads and features do"
-            raise LcmError(
-                f"The program cannot be split over {degree} devices by tensors: "
-                f"{why if largest > 1 else 'it has no pair of linear layers that can be'}."
-            )
-        if degree not in self._shards:
-            graph, predictor = self.graph, self.predictor
-            if degree > 1:
-                graph = self._tensor_parallel.shard(degree)
-                predictor = predictor.with_options(fallback="never")
-            layers = layers_of(graph, predictor.predict(graph))
-            self._shards[degree] = layers, PlanMemory(layers)
-        return self._shards[degree]
-
-    def _headroom(self, plan: Plan, needed: Estimate) -> Estimate:
-        device = self.predictor.device
-        groups = sum(degree > 1 for degree in (plan.data, plan.tensor, plan.pipeline))
-        communicator_bytes = groups * _COMMUNICATOR_BYTES if device.kind == "cuda" else 0
-        capacity_bytes = self.predictor.memory_limit_bytes or device.memory_bytes
-        return headroom(capacity_bytes - communicator_bytes, self._context, needed)
+def _leanest(costs: Iterable[PlanCost]) -> PlanCost:
+    return max(costs, key=lambda cost: cost.headroom_bytes.low)
 
 
-def _planner(
-    program: Any, args: Any, kwargs: Any, network: Network | None, options: Mapping[str, Any]
-) -> Planner:
-    predictor, step = split_options(options)
-    if not isinstance(program, Graph):
-        step.setdefault("train", True)
-    return Planner(as_graph(program, args, kwargs, predictor.device, **step), predictor, network or Network())
+def _with_advice(planner: Planner, cost: PlanCost) -> PlanCost:
+    if not cost.fits and planner.fits_if_expandable(cost):
+        return replace(cost, reasons=(*cost.reasons, EXPANDABLE_HELPS))
+    return cost
 
 
 def _microbatch_count(graph: Graph, devices: int, global_batch: int | None) -> int:
@@ -241,7 +246,3 @@ def _microbatch_count(graph: Graph, devices: int, global_batch: int | None) -> i
             f"The global batch {global_batch} is no multiple of the traced batch {graph.batch_size}."
         )
     return global_batch // graph.batch_size
-
-
-def _divisors(number: int, largest: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, largest) + 1) if number % divisor == 0]

@@ -16,8 +16,8 @@ from lcm.analytic.work import work_of
 from lcm.graph.passes.bucketing import assign
 from lcm.planning import Network, Plan, predict_plan, search_plans
 from lcm.planning.parallel.layers import BACKWARD, FORWARD, layers_of
+from lcm.planning.parallel.planner import Planner
 from lcm.planning.parallel.schedule import one_forward_one_backward
-from lcm.planning.parallel.search import Planner
 from lcm.planning.parallel.tensor_parallel import TensorParallel
 
 FREE = Network(within_gb_s=1e9, within_latency_us=0, between_gb_s=1e9, between_latency_us=0)
