@@ -21,7 +21,7 @@ class Slowdowns(NamedTuple):
     """How much longer attention took in 2023. It only raises the upper bound."""
 
 
-FITTED = Slowdowns(contention=0.35, throttling=0.24, old_attention=0.54)
+FITTED = Slowdowns(contention=0.27, throttling=0.25, old_attention=0.52)
 
 
 def throttled_nodes(layers: Layers, device: DeviceSpec, network: Network) -> np.ndarray:

@@ -124,7 +124,7 @@ def test_the_search_takes_the_largest_microbatch_that_fits(decoder, h100):
         return decoder(batch=batch, seq=4096, depth=1, width=128, heads=1, vocabulary=2**15)
 
     best, *_ = search_training(
-        make, devices=1, global_batch=16, param_dtype="bf16", predictor=h100, memory_limit_bytes=3 * 2**30
+        make, devices=1, global_batch=16, param_dtype="bf16", predictor=h100, memory_limit_bytes=4e9
     )
     assert (best.microbatch_size, best.plan.microbatches, best.checkpointing) == (2, 8, False)
     assert [batch for batch, checkpointing in asked if not checkpointing] == [1, 2, 4]
