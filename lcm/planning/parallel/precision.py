@@ -47,28 +47,28 @@ def training_step(
     if param_dtype is None:
         return TrainingStep(as_graph(program, args, kwargs, device, **step))
 
-    caster = _Caster(read_dtype(param_dtype))
-    program = caster.copy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
-    args, kwargs = caster.copy(args, "args", "input"), caster.copy(kwargs, "kwargs", "input")
-    step |= {name: caster.copy(step[name], name) for name in ("optimizer", "loss") if name in step}
+    copier = _MixedCopier(read_dtype(param_dtype))
+    program = copier.copy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
+    args, kwargs = copier.copy(args, "args", "input"), copier.copy(kwargs, "kwargs", "input")
+    step |= {name: copier.copy(step[name], name) for name in ("optimizer", "loss") if name in step}
     if not isinstance(step.get("compile"), str):
-        step["compile"] = caster.found_compiled or step.get("compile", False)
+        step["compile"] = copier.found_compiled or step.get("compile", False)
     graph = as_graph(program, args, kwargs, device, **step)
 
     dtypes = _dtypes(graph)
     names = {s.name for n, s in enumerate(graph.storages) if dtypes.get(n) == param_dtype}
     widening = {
         name: ITEM_BYTES[stored] / ITEM_BYTES[param_dtype]
-        for name, stored in caster.stored.items()
+        for name, stored in copier.stored.items()
         if name in names
     }
-    if caster.trained_elements:
-        ((stored, _),) = caster.trained_elements.most_common(1)
+    if copier.trained_elements:
+        ((stored, _),) = copier.trained_elements.most_common(1)
         graph = _with_update_in(graph, param_dtype, stored)
     return TrainingStep(graph, widening)
 
 
-class _Caster(Copier):
+class _MixedCopier(Copier):
     """It casts what `fully_shard` does: the parameters and the inputs, but not the buffers."""
 
     def __init__(self, dtype: torch.dtype) -> None:
