@@ -102,3 +102,14 @@ def test_a_bad_request_gets_one_line(cli, saved, arguments, words):
     command, *rest = arguments.split()
     result = cli(command, saved, *rest)
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1) and words in result.err
+
+
+def test_adapters_are_cast_with_the_other_weights(cli, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\n\n"
+        "def build():\n"
+        "    return torch.nn.Sequential(torch.nn.Linear(64, 64)), (torch.empty(2, 64),)\n"
+    )
+    flags = ("--data", 2, "--lora-rank", 4, "--param-dtype", "bf16", "--optimizer", "adamw")
+    text = cli("plan", f"{tmp_path / 'net.py'}:build", "-d", "a100", *flags).out
+    assert text.startswith("FSDP 2, bfloat16 weights") and "states are float32" in text

@@ -44,11 +44,11 @@ class LoraLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = self.base(x)
         if not format_marked(self.base._parameters.get("weight")):
-            return (result + self._update(x.to(torch.float32))).to(result.dtype)
+            return (result + self._update(x.to(self.lora_down.weight.dtype))).to(result.dtype)
         # peft's quantised layers leave the casts to autocast where it is on, and add in the result's dtype.
         if torch.is_autocast_enabled():
             return result + self._update(x)
-        return result + self._update(x.to(torch.float32)).to(result.dtype)
+        return result + self._update(x.to(self.lora_down.weight.dtype)).to(result.dtype)
 
     def _update(self, x: torch.Tensor) -> torch.Tensor:
         # The factor is alpha over the rank; its value does not change the work.
