@@ -17,6 +17,7 @@ from lcm.planning.parallel.precision import TrainingStep, training_step
 from lcm.planning.parallel.search import Cluster, replica_kinds
 from lcm.planning.throughput import JobSize, per_second, tokens_of
 from lcm.predictor import Predictor
+from lcm.tracing.cuda.experts import has_experts
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,13 @@ def resolve_devices(devices: Iterable[DeviceLike]) -> list[DeviceSpec]:
 def once_for_each_architecture(
     step_on: Callable[[Predictor], TrainingStep],
 ) -> Callable[[Predictor], TrainingStep]:
-    """GPUs of one compute capability run the same ops, so they share a trace."""
+    """GPUs of one compute capability run the same ops, so they share a trace. Only for experts does
+    transformers also go by the bandwidth."""
     traced: dict[object, TrainingStep] = {}
 
     def shared(predictor: Predictor) -> TrainingStep:
         key = predictor.device.compute_capability or predictor.device
-        if key not in traced:
+        if key not in traced or has_experts(traced[key].graph):
             traced[key] = step_on(predictor)
         return traced[key]
 

@@ -45,6 +45,10 @@ def has_grouped_kernel(capability: Capability | None) -> bool:
     return capability is not None and capability[0] in (9, 10)
 
 
+def has_experts(graph: Graph) -> bool:
+    return _ROUTING in graph.assumptions or _COPIES in graph.assumptions
+
+
 def bandwidth_for(options: Options) -> float:
     """It is 0 where copying experts saves nothing: quantised ones and compiled ones need no wait."""
     device = options.device
