@@ -23,10 +23,9 @@ if TYPE_CHECKING:
     from lcm.cost import Cost
     from lcm.devices import DeviceSpec
     from lcm.graph import Graph
-    from lcm.planning.parallel.precision import TrainingStep
     from lcm.predictor import Predictor
 
-Named = TypeVar("Named", "Cost", "Graph", "TrainingStep")
+Named = TypeVar("Named", "Cost", "Graph")
 
 ProgramArgument = Annotated[
     str,

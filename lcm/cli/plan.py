@@ -3,8 +3,8 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import TYPE_CHECKING, Annotated, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -14,6 +14,7 @@ from lcm.files import expanded
 
 if TYPE_CHECKING:
     from lcm.devices import DeviceSpec
+    from lcm.graph import Graph
     from lcm.planning import Network
     from lcm.planning.parallel.plan import PlanCost
     from lcm.planning.parallel.precision import TrainingStep
@@ -159,8 +160,14 @@ def traced(
 ) -> "TrainingStep":
     from lcm.planning.parallel.precision import training_step
 
-    step = options.call(partial(training_step, device=device, param_dtype=param_dtype), program)
-    return dataclasses.replace(step, graph=dataclasses.replace(step.graph, name=step.name or step.graph.name))
+    steps = []
+
+    def graph_of(model: Any, args: Any, kwargs: Any, **step: Any) -> "Graph":
+        steps.append(training_step(model, args, kwargs, device, param_dtype, **step))
+        return steps[0].graph
+
+    named = options.call(graph_of, program)
+    return dataclasses.replace(steps[0], graph=named)
 
 
 def _given(group: PlanOptions | NetworkOptions) -> dict:

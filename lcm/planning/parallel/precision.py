@@ -33,7 +33,6 @@ class TrainingStep:
     """For each parameter that is cast, by name, its stored bytes over those in the graph."""
     retyped: bool = False
     """The graph is not what the program would run, but a rewriting of another trace."""
-    name: str = ""
 
 
 def training_step(
