@@ -1,8 +1,12 @@
 """Every op that torch's own OpInfo lists, forward and backward, has a work rule or says that it has none."""
 
 import itertools
+import json
 import math
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 import lcm
 from lcm.analytic.work import work_of
+from lcm.graph.format import op_from_document
 from lcm.graph.graph import graph_of
+from lcm.graph.op import to_json
 
 # Their work depends on the data, or on a library that lcm cannot see into.
 OPAQUE = """embedding_renorm_ _embedding_bag_per_sample_weights_backward linalg_eig segment_reduce
@@ -27,8 +33,7 @@ def with_gradients(function):
     return step
 
 
-@pytest.fixture(scope="module")
-def ops():
+def save_ops(path):
     from torch.testing._internal.common_methods_invocations import op_db
 
     found, failed = {}, set()
@@ -52,7 +57,15 @@ def ops():
                 else:
                     found |= dict.fromkeys(graph.nodes.ops)
     assert len(failed) <= 3, failed
-    return list(found)
+    Path(path).write_text(to_json(list(found)))
+
+
+@pytest.fixture(scope="module")
+def ops(tmp_path_factory):
+    """They are traced in another process, since importing OpInfo freezes torch's flags for good."""
+    path = tmp_path_factory.mktemp("opinfo") / "ops.json"
+    subprocess.run([sys.executable, __file__, path], check=True)
+    return list(map(op_from_document, json.loads(path.read_text())))
 
 
 def test_few_ops_have_no_rule(ops):
@@ -71,3 +84,7 @@ def test_no_op_is_sure_of_itself_without_data(ops):
         assert (time_ms.high == math.inf) == (work.is_opaque and cost.device_time_ms.value > 0), op
         if work.variant.startswith("other") and cost.device_time_ms.value:
             assert cost.uncertain and cost.device_time_ms.source == "analytic", op
+
+
+if __name__ == "__main__":
+    save_ops(sys.argv[1])

@@ -7,6 +7,7 @@ import os
 import pickle
 import posix
 import shutil
+import sys
 import tarfile
 import tempfile
 import threading
@@ -279,3 +280,12 @@ def test_a_thread_that_outlives_the_trace_stays_diverted_and_warns(folder):
         go.set()
         threads[0].join()
     assert type(builtins.open) is type(len)
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(monkeypatch):
+    class Library:
+        __slots__ = ()
+        __class__ = type(sys)
+
+    monkeypatch.setitem(sys.modules, "claims_to_be_a_module", Library())
+    assert len(lcm.capture(torch.sin, (torch.ones(2),), device="h100")) == 1

@@ -4,7 +4,6 @@ The file functions are replaced for as long as any such code runs, and act as ev
 audit hook, which cannot divert a call, refuses the changes that get past them.
 """
 
-import inspect
 import io
 import os
 import sys
@@ -16,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache, update_wrapper
 from importlib import import_module
-from types import BuiltinFunctionType, FrameType, MethodType
+from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
 from lcm.errors import LcmError
@@ -218,7 +217,8 @@ def _prepare() -> None:
 @lru_cache(maxsize=1)
 def _users_modules(count: int) -> list[Any]:
     """The modules that are no library's. They are looked for again when the `count` of all has changed."""
-    modules = {name: module for name, module in sys.modules.copy().items() if inspect.ismodule(module)}
+    # Some objects there only claim to be modules, as cffi's do, so `isinstance` will not do.
+    modules = {name: each for name, each in sys.modules.copy().items() if issubclass(type(each), ModuleType)}
     files = {
         name: object.__getattribute__(each, "__dict__").get("__file__") for name, each in modules.items()
     }
