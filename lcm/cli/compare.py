@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT = "lcm-comparison"
 VERSION = 1
-_ANSWERS = {"fits": "yes", "does not fit": "no", "too close to call": "too close to call", None: "no"}
+_ANSWERS = {"fits": "yes", "does not fit": "no", "too close to call": "too close to call", None: "no answer"}
 _LARGEST = 2**20
 _MOST_WITH_NOTES = 8
 

@@ -172,6 +172,7 @@ def _op_table(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
         "launches": (c.launches * (device.kind != "cpu")).astype("f4"),
         **priors.time_bounds(c, device)._asdict(),
         "roofline_ms": c.roofline_ms.astype("f4"),
+        "bf16_product": c.is_bf16 * c.matrix_flops > 0,
         "compute_bound": c.compute_ms > c.memory_ms,
     }
 

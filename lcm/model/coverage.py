@@ -80,6 +80,7 @@ def widening(
     groups: Sequence[Tokens],
     group_of: np.ndarray,
     roofline_ms: np.ndarray,
+    bf16_products: np.ndarray,
     setting: Setting,
 ) -> Widening:
     known = [_known(coverage, seen, each, setting) for each in groups]
@@ -110,6 +111,15 @@ def widening(
         variance += coverage.drift**2 * releases_between(asked, trained)
         reason = "The model is fitted to torch {}.{}, and this is {}.{}, whose kernels may differ."
         reasons[reason.format(*trained, *asked)] = np.ones(len(group_of), bool)
+
+    if (
+        setting.device.kind == "cuda"
+        and not setting.device.bf16_tflops
+        and setting.device.fp16_tflops
+        and bf16_products.any()
+    ):
+        reason = f"The {setting.device.name} has no matrix units for bfloat16. float16 would be much faster."
+        reasons[reason] = bf16_products
 
     own_class = step_classes(setting.device, setting.step)[0]
     if setting.step.compile and coverage.compiled is not None and own_class not in coverage.compiled:

@@ -55,7 +55,13 @@ def within_physics(
 def intervals_of(bundle: Bundle, batch: Batch, setting: Setting, predicted: SiteTimes) -> Intervals:
     ops, op, graph = batch.ops, batch.site_ops, batch.site_graphs
     wider = widening(
-        bundle.coverage, bundle.token_ids, batch.groups, ops["group"], ops["roofline_ms"], setting
+        bundle.coverage,
+        bundle.token_ids,
+        batch.groups,
+        ops["group"],
+        ops["roofline_ms"],
+        ops["bf16_product"],
+        setting,
     )
     predicted, wider = within_physics(predicted, wider, ops, op)
     time_ms = predicted.time_ms * batch.sites["repeats"]

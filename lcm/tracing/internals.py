@@ -43,9 +43,14 @@ def with_spare_key() -> Iterator[None]:
         yield
 
 
-def with_python_key() -> Any:
+@contextmanager
+def with_python_key() -> Iterator[None]:
     """``torch.tensor`` turns dispatch to Python off while it reads the numbers in its list."""
-    return _C._SetExcludeDispatchKeyGuard(_Key.Python, False)
+    with (
+        _C._SetExcludeDispatchKeyGuard(_Key.Python, False),
+        _C._SetExcludeDispatchKeyGuard(_Key.PythonTLSSnapshot, False),
+    ):
+        yield
 
 
 def spare_key_is_taken() -> bool:

@@ -1,5 +1,6 @@
 """Counting the program's Python calls between its ops. The host's time follows them, and no op shows them."""
 
+import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,12 @@ import torch
 
 Span = tuple[int, int]
 
-LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    *torch.__path__,
+)
 """The folders whose code is not the user's own."""
 _LCM, _TORCH = str(Path(__file__).parents[1]), Path(torch.__file__).parent
 # The rest of torch's Python runs because of the tracer, or once in a process.

@@ -176,3 +176,28 @@ def test_plans_and_comparisons_keep_an_unknown_upper_bound():
         assert strict(json.dumps(answer.to_dict()))["time_ms"]["high"] is None
     (quote,) = planning.compare(graph, devices=["h100"], prices={"h100": 3}, samples=1e6, store=None)
     assert strict(json.dumps(quote.to_dict()))["hours"]["high"] is None
+
+
+def test_bfloat16_without_its_units_is_slow_and_says_so():
+    half, brain = (
+        cost(torch.mm, *[meta(N, N, dtype=each)] * 2, device="t4") for each in (torch.half, torch.bfloat16)
+    )
+    assert brain.time_ms.value > 3 * half.time_ms.value
+    assert [any("no matrix units for bfloat16" in each for each in one.reasons) for one in (half, brain)] == [
+        False,
+        True,
+    ]
+
+
+def test_experts_that_bitsandbytes_would_leave_alone_are_named():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(meta(8, 1024, 1024, dtype=torch.bfloat16))
+
+        def forward(self, x):
+            return x @ self.weight
+
+    x = meta(8, 16, 1024, dtype=torch.bfloat16)
+    said = [" ".join(cost(Experts(), x, quantization=name).reasons) for name in ("nf4", "int4")]
+    assert ["They then take 16.0 MiB" in each for each in said] == [True, False]

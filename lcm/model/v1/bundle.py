@@ -142,7 +142,9 @@ class BundleV1:
         }
         output = run(self._weights, ops, sites, setting.device.kind == "cpu", self._messages)
         rows, roofline_ms = np.arange(len(tokens)), ops["roofline_ms"]
-        wider = widening(self._coverage(spreads), self._ids, tokens, rows, roofline_ms, setting)
+        wider = widening(
+            self._coverage(spreads), self._ids, tokens, rows, roofline_ms, ops["bf16_product"], setting
+        )
         wider = wider._replace(unbacked=wider.unbacked | (output.alone_ms < ops["hidden_floor_ms"]))
         tuned = np.array([self._calibration["tuned"].get(each.device, 0.0) for each in tokens])
 

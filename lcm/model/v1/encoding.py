@@ -45,6 +45,7 @@ def encode(ops: list[Op], setting: Setting) -> tuple[list[Tokens], Table]:
         "launches": c.launches,
         **limits._asdict(),
         "roofline_ms": c.roofline_ms,
+        "bf16_product": c.is_bf16 * c.matrix_flops > 0,
         "compute_bound": c.compute_ms > c.memory_ms,
     }
 

@@ -52,7 +52,9 @@ class Planner:
         if any(collective_kind(node.op) for node in graph.nodes):
             raise LcmError("A parallel plan starts from one device's step. Use simulate() on this graph.")
         if graph.microbatches > 1:
-            raise LcmError("A plan starts from one microbatch. Give their number as Plan(microbatches=).")
+            raise LcmError(
+                "A plan starts from one microbatch. Trace without microbatches, and give them to the plan."
+            )
         self.graph, self.predictor, self._network = graph, predictor, network
         self._tensor_parallel = TensorParallel(graph)
         self._context = context(predictor.device, graph)
@@ -164,10 +166,11 @@ class Planner:
         largest = self._tensor_parallel.largest_degree
         if largest % degree:
             why = f"the degree must divide {largest}, as its heads and features do"
-            raise LcmError(
-                f"The program cannot be split over {degree} devices by tensors: "
-                f"{why if largest > 1 else 'it has no pair of linear layers that can be'}."
-            )
+            if self.graph.quantization:
+                why = "lcm does not split quantised weights. Use FSDP or a pipeline"
+            elif largest == 1:
+                why = "it has no pair of linear layers that can be"
+            raise LcmError(f"The program cannot be split over {degree} devices by tensors: {why}.")
         if degree not in self._shards:
             graph, predictor = self.graph, self.predictor
             if degree > 1:

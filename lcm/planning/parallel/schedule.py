@@ -97,8 +97,10 @@ class PlanTimer:
             if plan.pipeline == 1:
                 tail = timeline.INSTANT
                 gradient_bytes = int(layers.stored_gradient_bytes(self._gradients[stage])) // plan.data
-            else:  # A pipeline's stage adds up whole gradients, and scatters them after its last pass.
-                tail = self._copy(2 * gradient_bytes)
+            else:  # A pipeline's stage gathers in its first pass alone, and scatters after its last.
+                gathering = forward
+                forward, backward = self._by_layer[[FORWARD, BACKWARD]][:, self._stages[stage]].sum(axis=1)
+                tail = np.maximum(gathering - forward, 0) + self._copy(2 * gradient_bytes)
                 for block in blocks:
                     if size_bytes := block.reduced_bytes:
                         tail = tail + self._link("reduce_scatter", size_bytes, self._replicas(stage))

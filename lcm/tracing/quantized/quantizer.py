@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lcm.analytic.work.formats import format_of
 from lcm.errors import LcmError
 from lcm.graph import Graph, Target
 from lcm.tracing.options import Options
@@ -9,6 +10,12 @@ from lcm.tracing.quantized.kernels import only_multiplied, with_quantized_kernel
 from lcm.tracing.quantized.weights import format_marked, mark_chosen, nothing_to_quantize
 from lcm.tracing.stand_in import StandIn
 from lcm.tracing.substitution import StandInCopier
+from lcm.units import size
+
+_FUSED_EXPERTS = (
+    "The experts are counted as quantised, as they are with a linear layer for each. transformers 5 keeps "
+    "them in one tensor, which its bitsandbytes loader leaves as it is. They then take {}, and may not fit."
+)
 
 
 class Quantizer:
@@ -47,4 +54,12 @@ class Quantizer:
             if self._asked:
                 raise nothing_to_quantize(trains)
             return graph
+        experts = [
+            spec
+            for format, spec in weights.values()
+            if len(spec.shape) == 3 and format_of(format).kernels == "bitsandbytes"
+        ]
+        if experts and isinstance(self._asked, str):
+            remark = _FUSED_EXPERTS.format(size(sum(spec.span_bytes for spec in experts)))
+            graph = replace(graph, assumptions=(*graph.assumptions, remark))
         return with_quantized_kernels(replace(graph, target=self._target), weights)

@@ -107,6 +107,7 @@ WRITERS: dict[str, Function] = {
     ),
     "numpy:savetxt": _saver(0, "fname", opens_paths=False),
     "torch.serialization:_legacy_save": _saver(1, "f", opens_paths=False),
+    "torch.serialization:_open_zipfile_writer_file.__init__": _saver(1, "name"),
     "torch._C:PyTorchFileWriter.__init__": _saver(1, "file_name"),
     **dict.fromkeys(
         [

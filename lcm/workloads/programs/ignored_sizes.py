@@ -64,7 +64,7 @@ def _meant(key: str, config: Any, declared: list[str]) -> str | None:
 def _sizes(key: str, config: Any, declared: list[str]) -> list[Any]:
     """The values of the config's own sizes that end in the same word."""
     ending = key.rpartition("_")[2]
-    return [getattr(config, name, None) for name in declared if name.endswith(ending)]
+    return [getattr(config, name, None) for name in declared if name.endswith((ending, f"_{ending[:3]}"))]
 
 
 def _is_read(key: str, model_code: str, config_code: str) -> bool:
