@@ -4,7 +4,8 @@ python benchmarks/collectives.py PATH/TO/aiconfigurator [--write]
 
 The tables hold four collectives on 2, 4 and 8 GPUs, from 256 B to 512 MiB. The figures are mean errors. The
 formula alone uses the datasheet's bandwidth. Each of five folds leaves out every fifth size. A GPU that is
-left out gets the mean correction of the other GPUs with NVLink.
+left out gets the mean correction of the other GPUs with NVLink. The last two columns are the same for vLLM's
+own all-reduce in a CUDA graph.
 """
 
 import argparse
@@ -40,6 +41,24 @@ def read_series(folder):
             size = row["message_size"] * ITEM_BYTES[_DTYPES.get(row["nccl_dtype"], row["nccl_dtype"])]
             formula = collectives.formula_ms(kind, size, members, device.link_gb_s, collectives.LATENCY_US)
             rows[device][kind, members].append((np.log2(size), np.log(row["latency"] / formula)))
+    return _as_arrays(rows)
+
+
+def read_engine_series(folder):
+    """The same for the engines' all-reduce, up to the largest size in NCCL's tables."""
+    rows, kind = defaultdict(lambda: defaultdict(list)), collectives.ENGINE_ALL_REDUCE
+    for path in sorted(Path(folder).rglob("vllm/*/custom_allreduce_perf.parquet")):
+        for row in pq.read_table(path).to_pylist():
+            device, members, size = resolve_device(row["device"]), row["num_gpus"], 2 * row["message_size"]
+            if row["backend"] == "vllm_graph" and np.log2(size) <= KNOTS[-1]:
+                formula = collectives.formula_ms(
+                    kind, size, members, device.link_gb_s, collectives.LATENCY_US
+                )
+                rows[device][kind, members].append((np.log2(size), np.log(row["latency"] / formula)))
+    return _as_arrays(rows)
+
+
+def _as_arrays(rows):
     return {
         device: {key: np.array(points).T for key, points in series.items()} for device, series in rows.items()
     }
@@ -83,7 +102,8 @@ def mean_curves(members):
 def entry(curves, errors):
     sizes, misses = errors
     spread = [np.quantile(np.abs(misses[np.abs(sizes - knot) <= 3]), 0.9) for knot in KNOTS]
-    residuals = {kind: [curves[kind, n].round(2).tolist() for n in MEMBERS] for kind in KINDS}
+    kinds = dict.fromkeys(kind for kind in (*KINDS, collectives.ENGINE_ALL_REDUCE) if (kind, 2) in curves)
+    residuals = {kind: [curves[kind, n].round(2).tolist() for n in MEMBERS] for kind in kinds}
     return {"residuals": residuals, "spread": np.round(spread, 3).tolist()}
 
 
@@ -91,9 +111,8 @@ def percent(log_errors):
     return 100 * float(np.mean(np.abs(np.expm1(log_errors))))
 
 
-def fit(folder):
-    """The document to ship, and each device's errors: of the formula, on left-out sizes, when unseen."""
-    data = read_series(folder)
+def fit_entries(data):
+    """Each device's entry, and its errors: of the formula, on left-out sizes, and when it is unseen."""
     curves = {device: {key: fit_curve(*xy) for key, xy in series.items()} for device, series in data.items()}
     nvlink = [device for device in data if device.link_gb_s >= collectives.NVLINK_FROM_GB_S]
     entries, errors, unseen = {}, {}, {}
@@ -112,9 +131,20 @@ def fit(folder):
             percent(unseen[device][1]) if device in unseen else None,
         )
     entries["nvlink"] = entry(mean_curves([curves[d] for d in nvlink]), np.hstack(list(unseen.values())))
+    return entries, errors
+
+
+def fit(folder):
+    """The document to ship, and each device's errors for NCCL and then for the engines' all-reduce."""
+    (entries, errors), (engine_entries, engine_errors) = (
+        fit_entries(read(folder)) for read in (read_series, read_engine_series)
+    )
+    for name, each in entries.items():
+        each["residuals"] |= engine_entries[name]["residuals"]
+    errors = {name: (*figures, *engine_errors[name][1:]) for name, figures in errors.items()}
     document = {
         "version": collectives.VERSION,
-        "credit": "Fitted to the NCCL tables of ai-dynamo/aiconfigurator (Apache-2.0).",
+        "credit": "Fitted to the NCCL and vLLM tables of ai-dynamo/aiconfigurator (Apache-2.0).",
         "log2_bytes": KNOTS.tolist(),
         "members": MEMBERS,
         "curves": entries,
@@ -131,8 +161,9 @@ def main():
         parser.error(f"there is no nccl_perf.parquet under {options.folder}")
     document, errors = fit(options.folder)
     rows = [(name, *("" if x is None else f"{x:.1f}%" for x in figures)) for name, figures in errors.items()]
-    mean = ("mean", "", f"{np.mean([figures[1] for figures in errors.values()]):.1f}%", "")
-    print(table([("GPU", "formula alone", "sizes left out", "GPU left out"), *rows, mean]))
+    mean = ("mean", "", f"{np.mean([figures[1] for figures in errors.values()]):.1f}%", "", "", "")
+    header = ("GPU", "formula alone", "sizes left out", "GPU left out", "vLLM: sizes", "vLLM: GPU")
+    print(table([header, *rows, mean]))
     if options.write:
         write_atomically(collectives.RESIDUALS, json.dumps(document, separators=(",", ":")) + "\n")
 

@@ -21,6 +21,9 @@ from lcm.graph.collective import COLLECTIVES, collective_kind
 RESIDUALS = Path(__file__).with_name("collectives.json")
 VERSION = 1
 
+ENGINE_ALL_REDUCE = "engine_all_reduce"
+"""The all-reduce of serving engines, in a CUDA graph. Small ones go through peer memory and not NCCL."""
+
 LATENCY_US = 10.0
 NVLINK_FROM_GB_S = 100
 """PCIe 5 reaches 64 GB/s, and the first NVLink in the catalogue 150."""
@@ -82,7 +85,7 @@ def wire_share(kind: str, members: int) -> float:
     """The bytes that each member sends, for each byte of the whole tensor."""
     if kind in ("broadcast", "send"):
         return 1.0
-    return (2 if kind == "all_reduce" else 1) * (members - 1) / members
+    return (2 if kind.endswith("all_reduce") else 1) * (members - 1) / members
 
 
 def formula_ms(kind: str, size_bytes: Any, members: int, link_gb_s: float, latency_us: float) -> Any:
@@ -99,7 +102,7 @@ def cost_of(
     kind: str, size_bytes: float, group: Group, device: DeviceSpec | None, network: Network
 ) -> tuple[Estimate, tuple[str, ...]]:
     """The time in ms, and what had to be assumed. `size_bytes` is that of the whole, unsharded tensor."""
-    if kind not in COLLECTIVES:
+    if kind not in (*COLLECTIVES, ENGINE_ALL_REDUCE):
         raise unknown("collective", str(kind), COLLECTIVES)
     if len(group) < 2:
         return Estimate.exact(0.0, "predicted"), ()

@@ -75,7 +75,7 @@ def test_a_senseless_link_is_refused(links):
 
 def test_the_shipped_residuals_are_the_tables_fit_and_hold_on_sizes_left_out(public_data):
     document, errors = fit(public_data / "aiconfigurator")
-    assert max(left_out for _, left_out, _ in errors.values()) < 6
+    assert max(left_out for _, left_out, *_ in errors.values()) < 6
     shipped = json.loads(RESIDUALS.read_text())["curves"]
     for name, entry in document["curves"].items():
         for kind, curves in entry["residuals"].items():
