@@ -5,7 +5,8 @@ Costing reads only the columns, so it does no Python work for each node.
 """
 
 from collections.abc import Iterable
-from itertools import chain
+from functools import cached_property
+from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -110,6 +111,18 @@ class Nodes(tuple[Node, ...]):
         flat = chain.from_iterable
         self.operands = np.fromiter(flat(flat(zip(inputs, outputs, strict=True))), np.int32)
         return self
+
+    def calling(self, ops: list[Op]) -> "Nodes":
+        """The same nodes, with these in place of `self.ops`. Each must have the operands of the old one."""
+        own = [ops[at] for at in self.op.tolist()]
+        rows = map(tuple.__new__, repeat(Node), zip(own, *self._other_fields, strict=True))
+        changed = tuple.__new__(Nodes, rows)
+        vars(changed).update(vars(self), ops=ops)
+        return changed
+
+    @cached_property
+    def _other_fields(self) -> list[list[Any]]:
+        return _transposed(self, Node)[1:]
 
 
 class Storages(tuple[Storage, ...]):

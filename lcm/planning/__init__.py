@@ -13,6 +13,8 @@ from lcm.planning.largest_size import largest_fit
 from lcm.planning.parallel.plan import Plan
 from lcm.planning.parallel.search import predict_plan, search_plans, search_training
 from lcm.planning.ranking import rank
+from lcm.planning.serving.predicting import predict_serving
+from lcm.planning.serving.search import search_serving
 from lcm.planning.simulation import simulate
 from lcm.planning.tuning import tune
 from lcm.profiling.executor.replay import outputs_of
@@ -29,8 +31,10 @@ __all__ = [
     "largest_fit",
     "outputs_of",
     "predict_plan",
+    "predict_serving",
     "rank",
     "search_plans",
+    "search_serving",
     "search_training",
     "simulate",
     "tune",

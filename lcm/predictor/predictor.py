@@ -16,6 +16,7 @@ from lcm.errors import LcmError, unknown
 from lcm.files import PathLike
 from lcm.graph import Graph
 from lcm.model.bundle import Bundle, load_bundle
+from lcm.model.forecast import Forecast
 from lcm.model.forecaster import Forecaster
 from lcm.model.v1 import BundleV1
 from lcm.predictor.accumulation import repeated
@@ -260,6 +261,16 @@ class Predictor:
             unkept = records.measurer.store_error if case.records else None
             notes = [f"The measurements were not kept. {unkept}"] if unkept else []
             yield cost_from(case, device, policy, self._forecaster.bundle.hash, notes)
+
+
+def forecasts_of(predictor: Predictor, graphs: Sequence[Graph]) -> list[Forecast]:
+    """For steps that are not issued by torch, and so have no host's time and cannot be measured."""
+    return predictor._forecaster.forecast(graphs, predictor.device, predictor.host)
+
+
+def cost_of_forecast(predictor: Predictor, forecast: Forecast) -> Cost:
+    case = Evidence(forecast.graph, forecast)
+    return cost_from(case, predictor.device, predictor._policy, predictor._forecaster.bundle.hash, ())
 
 
 def _expands(asked: bool | None) -> bool:

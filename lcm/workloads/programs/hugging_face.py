@@ -52,13 +52,18 @@ _SLOW_LAYERS = {
 
 
 def load(name: str, build: Build) -> Program:
-    """`name` is a config file or its folder, a model type such as "llama", or a name on the Hub."""
+    fields, folder = read(name)
+    return from_config(fields, build, folder)
+
+
+def read(name: str) -> tuple[dict[str, Any], Path | None]:
+    """The fields and the folder of a config file or folder, of a model type, or of a name on the Hub."""
     with config_files.offline():
         known = require("transformers", "models").CONFIG_MAPPING
     if name.lower() in known and not config_files.is_path(name):
-        return from_config({"model_type": name.lower()}, build)
+        return {"model_type": name.lower()}, None
     path = config_files.find(name, stored_formats.FILES, known.keys())
-    return from_config(config_files.read(path), build, path.parent)
+    return config_files.read(path), path.parent
 
 
 def from_config(fields: Mapping[str, Any], build: Build, folder: Path | None = None) -> Program:

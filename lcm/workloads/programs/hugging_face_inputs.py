@@ -109,6 +109,10 @@ def _labels(architecture: str, inputs: dict[str, Any]) -> torch.Tensor | None:
     return None
 
 
+def cache_in(output: Any) -> Any:
+    return next((output[key] for key in _CACHE_NAMES if key in output), None)
+
+
 def _cache_parameter(model: Any) -> str | None:
     return next((name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters), None)
 
@@ -132,8 +136,7 @@ def _decode_step(model: Any, prompt: dict[str, Any]) -> dict[str, Any]:
         lambda **inputs: outputs.append(model(**inputs, use_cache=True)), (), prompt, Target("cpu"), options
     )
     output = outputs[0]
-    cache = next((output[key] for key in _CACHE_NAMES if key in output), None)
-    name = _cache_parameter(model)
+    cache, name = cache_in(output), _cache_parameter(model)
     if cache is None or name is None:
         raise LcmError(f"Leave out --context: {type(model).__name__} keeps no KV cache.")
     ids = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"

@@ -88,11 +88,14 @@ def read(
             "The model's weights are quantised, and those cannot be trained. Add --lora-rank to train "
             "adapters, or --quantization none for the unquantised model."
         )
-    if not build.train and any(
-        each.get("kv_cache_quant_algo") or each.get("kv_cache_scheme") for each in stated
-    ):
+    if not build.train and caches_fp8(fields, folder):
         remark("The model's files ask for a quantised KV cache. transformers keeps none, so this one is not.")
     return schemes
+
+
+def caches_fp8(fields: Mapping[str, Any], folder: Path | None) -> bool:
+    keys = ("kv_cache_quant_algo", "kv_cache_scheme")
+    return any(each.get(key) for each in _statements(fields, folder) for key in keys)
 
 
 def of_weights(

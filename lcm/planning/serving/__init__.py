@@ -1,0 +1,1 @@
+"""A language model in a serving engine: its kernels, its steps, the scheduler, and the search."""
