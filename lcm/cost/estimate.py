@@ -1,7 +1,7 @@
 """A number with its interval and its origin."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
@@ -15,7 +15,8 @@ Source = Literal["predicted", "measured", "mixed", "analytic"]
 class Estimate:
     """`low` and `high` bound a 90% interval. It orders and converts to float by its value.
 
-    `high` is infinite where nothing bounds the number from above.
+    A bound is infinite where nothing limits the number on that side. Arithmetic gives the least and the
+    greatest result that the bounds allow, so errors are taken to add up, and never to cancel.
     """
 
     value: float
@@ -49,22 +50,64 @@ class Estimate:
     def __ge__(self, other: Any) -> bool:
         return self.value >= float(other) if isinstance(other, Estimate | Real) else NotImplemented
 
-    def __mul__(self, factor: float) -> "Estimate":
-        if not isinstance(factor, Real):
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.value, -self.high, -self.low, self.source)
+
+    def __add__(self, other: "Estimate | float") -> "Estimate":
+        if (term := self._operand(other)) is None:
             return NotImplemented
-        low, high = sorted((self.low * factor, self.high * factor if factor else 0))
-        return Estimate(self.value * factor, low, high, self.source)
+        source = _source_of_sum((self, term))
+        return Estimate(self.value + term.value, self.low + term.low, self.high + term.high, source)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: "Estimate | float") -> "Estimate":
+        return NotImplemented if (term := self._operand(other)) is None else self + -term
+
+    def __rsub__(self, other: float) -> "Estimate":
+        return NotImplemented if (term := self._operand(other)) is None else term - self
+
+    def __mul__(self, other: "Estimate | float") -> "Estimate":
+        if (factor := self._operand(other)) is None:
+            return NotImplemented
+        # An infinite bound stands for some finite number, so zero times it is zero.
+        ends = [a * b if a and b else 0 for a in (self.low, self.high) for b in (factor.low, factor.high)]
+        source = joint_source((self.source, factor.source))
+        return Estimate(self.value * factor.value, min(ends), max(ends), source)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "Estimate":
-        return self * (1 / divisor) if isinstance(divisor, Real) else NotImplemented
+    def __truediv__(self, other: "Estimate | float") -> "Estimate":
+        if (divisor := self._operand(other)) is None:
+            return NotImplemented
+        if not divisor.value:
+            raise ZeroDivisionError("division of an Estimate by zero")
+        if divisor.value < 0:
+            return -self / -divisor
+        if divisor.low < 0 and (self.low or self.high):  # It may be next to zero, on either side.
+            low, high = -math.inf, math.inf
+        else:
+            low = _quotient(self.low, divisor.high if self.low >= 0 else divisor.low)
+            high = _quotient(self.high, divisor.low if self.high >= 0 else divisor.high)
+        return Estimate(self.value / divisor.value, low, high, joint_source((self.source, divisor.source)))
+
+    def __rtruediv__(self, other: float) -> "Estimate":
+        return NotImplemented if (dividend := self._operand(other)) is None else dividend / self
+
+    def _operand(self, other: Any) -> "Estimate | None":
+        """A plain number is exact, and leaves the source as it is."""
+        if isinstance(other, Estimate):
+            return other
+        number: Any = other
+        return Estimate.exact(number, self.source) if isinstance(other, Real) else None
 
     def __format__(self, spec: str) -> str:
         """With a format spec, the value alone. Without, the value and its interval."""
         if spec:
             return format(self.value, spec)
         value, low, high = map(significant, (self.value, self.low, self.high))
+        if self.low == -math.inf:
+            return f"{value} ({'unbounded' if self.high == math.inf else f'at most {high}, unknown below'})"
         if self.high == math.inf:
             return f"{value} (at least {low}, unknown above)"
         return value if low == high else f"{value} ({low} to {high})"
@@ -82,7 +125,7 @@ def total(estimates: Iterable[Estimate | None]) -> Estimate | None:
         sum(estimate.value for estimate in known),
         sum(estimate.low for estimate in known),
         sum(estimate.high for estimate in known),
-        joint_source([estimate.source for estimate in known if estimate.high] or [known[0].source]),
+        _source_of_sum(known),
     )
 
 
@@ -92,3 +135,15 @@ def joint_source(sources: Iterable[Source]) -> Source:
     if len(distinct) == 1:
         return distinct.pop()
     return "mixed" if distinct & {"measured", "mixed"} else "predicted"
+
+
+def _source_of_sum(terms: Sequence[Estimate]) -> Source:
+    """A term that is surely zero has no say."""
+    return joint_source([term.source for term in terms if term.high or term.low] or [terms[0].source])
+
+
+def _quotient(dividend: float, divisor: float) -> float:
+    """Of two bounds. A divisor of zero is approached from above."""
+    if not dividend:
+        return 0.0
+    return dividend / divisor if divisor else math.copysign(math.inf, dividend)

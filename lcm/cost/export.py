@@ -72,7 +72,7 @@ def _not_a_formula(cell: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Convert `value` to the types that JSON has. It has no infinity, so an unknown upper bound is null."""
+    """Convert `value` to the types that JSON has. It has no infinity, so an unknown bound is null."""
     if isinstance(value, Estimate):
         return {part: plain(getattr(value, part)) for part in _PARTS.values()}
     if isinstance(value, tuple | list):
@@ -82,4 +82,4 @@ def plain(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return plain(asdict(value))
     value = value.item() if hasattr(value, "item") else value
-    return None if value == math.inf else value
+    return None if value in (math.inf, -math.inf) else value
