@@ -27,7 +27,7 @@ from scipy.optimize import least_squares
 
 import lcm
 from lcm.planning.serving.deployment import Deployment
-from lcm.planning.serving.engines import TITLES, Overheads, Spreads
+from lcm.planning.serving.engines import TITLES, Overheads, LatencySpreads
 from lcm.planning.serving.latency import Load, service_of
 from lcm.planning.serving.models import quantized, served_model
 from lcm.planning.serving.predicting import EngineSettings
@@ -120,7 +120,7 @@ def fit_spreads(runs, overheads_without):
     def spreads(errors):
         (ttft_low, tpot_low), (ttft_high, tpot_high) = np.quantile(errors, [0.05, 0.95], axis=0).tolist()
         sides = (tpot_high, -tpot_low), (ttft_high, -ttft_low)
-        return Spreads(*(tuple(round(max(side, VERSIONS_SPREAD), 2) for side in pair) for pair in sides))
+        return LatencySpreads(*(tuple(round(max(side, VERSIONS_SPREAD), 2) for side in pair) for pair in sides))
 
     return {name: spreads(own if len(own) >= FEWEST_RUNS else pooled) for name, own in by_engine.items()}
 

@@ -31,7 +31,7 @@ _SKEW = 1.01
 _LATENT_HEAD = 256
 
 
-class Batch(NamedTuple):
+class EngineBatch(NamedTuple):
     """One token for each of `decodes` sequences of `context` tokens, and a `chunk` of each of some prompts."""
 
     decodes: int = 0
@@ -85,7 +85,7 @@ class Layout(NamedTuple):
         )
 
 
-def of(kernel: Kernel, batch: Batch, layout: Layout, anatomy: Anatomy) -> tuple[Op, ...]:
+def of(kernel: Kernel, batch: EngineBatch, layout: Layout, anatomy: Anatomy) -> tuple[Op, ...]:
     sequences = batch.decodes + batch.prompts
     match kernel:
         case Attention():

@@ -13,10 +13,10 @@ from lcm.cost import Cost, Estimate
 from lcm.graph.collective import collective_kind
 from lcm.graph.kinds import DEQUANTIZE, EXPERTS, FUSED, PACKED_MATMUL, PAGED_ATTENTION, QUANTIZED_LINEAR
 from lcm.model.forecast import NOTABLE_SHARE, Forecast
-from lcm.planning.serving.calls import Batch
-from lcm.planning.serving.engines import FITTED, GIB, SPREADS, Engine, Overheads, Spreads
+from lcm.planning.serving.calls import EngineBatch
+from lcm.planning.serving.engines import FITTED, GIB, SPREADS, Engine, Overheads, LatencySpreads
 from lcm.planning.serving.replica import Replica
-from lcm.planning.serving.scheduler import Schedule, StepTimes
+from lcm.planning.serving.scheduler import EngineSchedule, StepTimes
 from lcm.predictor import Predictor
 from lcm.predictor.predictor import cost_of_forecast, forecasts_of
 
@@ -74,8 +74,8 @@ class Deployment:
     engine: Engine
     predictor: Predictor
     overheads: Overheads = FITTED
-    spreads: Mapping[str, Spreads] = field(default_factory=SPREADS.copy)
-    _steps: dict[Batch, StepCost] = field(default_factory=dict, repr=False)
+    spreads: Mapping[str, LatencySpreads] = field(default_factory=SPREADS.copy)
+    _steps: dict[EngineBatch, StepCost] = field(default_factory=dict, repr=False)
 
     @property
     def capacity_bytes(self) -> int:
@@ -105,25 +105,25 @@ class Deployment:
         tokens = prompt_tokens + output_tokens / (1 if self.engine.reserves_output else 2)
         return max(min(self.requests_in(cache_bytes, tokens), self.engine.max_sequences), 1)
 
-    def schedule(self, prompt_tokens: int, output_tokens: int, running: float) -> Schedule:
-        return Schedule(self.engine, self.overheads, prompt_tokens, output_tokens, running)
+    def schedule(self, prompt_tokens: int, output_tokens: int, running: float) -> EngineSchedule:
+        return EngineSchedule(self.engine, self.overheads, prompt_tokens, output_tokens, running)
 
-    def steps(self, schedule: Schedule) -> list[StepCost]:
+    def steps(self, schedule: EngineSchedule) -> list[StepCost]:
         self.prepare([schedule])
         return [self._steps[batch] for batch in schedule.batches]
 
-    def prepare(self, schedules: list[Schedule]) -> None:
+    def prepare(self, schedules: list[EngineSchedule]) -> None:
         """Cost their steps in one call of the model."""
         batches = dict.fromkeys(batch for schedule in schedules for batch in schedule.batches)
         if missing := [batch for batch in batches if batch not in self._steps]:
             forecasts = forecasts_of(self.predictor, [self.replica.graph(batch) for batch in missing])
             self._steps.update(zip(missing, map(StepCost.of, forecasts), strict=True))
 
-    def times(self, schedule: Schedule) -> StepTimes:
+    def times(self, schedule: EngineSchedule) -> StepTimes:
         decode, one, full = self.steps(schedule)
         return StepTimes(decode.time_ms, one.time_ms, full.time_ms, decode.launches)
 
-    def cost(self, batch: Batch, time_ms: Estimate) -> Cost:
+    def cost(self, batch: EngineBatch, time_ms: Estimate) -> Cost:
         """The step op by op. The engine issues them, so they have none of torch's time on the host."""
         (forecast,) = forecasts_of(self.predictor, [self.replica.whole_graph(batch)])
         forecast = replace(forecast, host_ms=0 * forecast.host_ms, host_caveat=None)

@@ -26,7 +26,7 @@ class Overheads(NamedTuple):
     """For each token of a prompt, before the engine gets it."""
 
 
-class Spreads(NamedTuple):
+class LatencySpreads(NamedTuple):
     """How far below and above lcm's figures 90% of the benchmarks lie, in log space."""
 
     tpot: tuple[float, float]
@@ -34,7 +34,7 @@ class Spreads(NamedTuple):
 
 
 FITTED = Overheads(step_ms=0.0, sequence_ms=0.005, launch_ms=0.06, waited_steps=4.5, token_ms=0.005)
-SPREADS = {name: Spreads((0.3, 0.25), (0.35, 0.6)) for name in TITLES}
+SPREADS = {name: LatencySpreads((0.3, 0.25), (0.35, 0.6)) for name in TITLES}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from lcm.cost import Estimate
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
 from lcm.planning.serving.deployment import UNTREATED, Deployment
-from lcm.planning.serving.engines import Spreads
+from lcm.planning.serving.engines import LatencySpreads
 from lcm.planning.serving.kernels import Attention, Linear
-from lcm.planning.serving.scheduler import Latency, Schedule, StepTimes
+from lcm.planning.serving.scheduler import Latency, EngineSchedule, StepTimes
 from lcm.units import duration, significant
 
 MOST_TOKENS, MOST_CLIENTS = 2**27, 2**20
@@ -56,7 +56,7 @@ class Service(NamedTuple):
     ttft_ms: Estimate
     tpot_ms: Estimate
     tokens_per_s: Estimate
-    schedule: Schedule
+    schedule: EngineSchedule
     step_spreads: tuple[float, float]
     reasons: list[str]
 
@@ -77,7 +77,7 @@ def service_of(deployment: Deployment, load: Load) -> Service:
     doubts = list(_doubts(deployment, schedule))
     added = math.hypot(*(spread for spread, _ in doubts))
     usual = deployment.spreads[deployment.engine.name]
-    spreads = Spreads(*((math.hypot(below, added), math.hypot(above, added)) for below, above in usual))
+    spreads = LatencySpreads(*((math.hypot(below, added), math.hypot(above, added)) for below, above in usual))
     reasons = [reason for _, reasons in doubts for reason in reasons]
 
     if load.requests_per_s is None:
@@ -103,11 +103,11 @@ def _spanning(values: list[float], spreads: tuple[float, float]) -> Estimate:
 
 
 def _closed_cases(
-    deployment: Deployment, load: Load, schedule: Schedule, capacities: set[int], reasons: list[str]
+    deployment: Deployment, load: Load, schedule: EngineSchedule, capacities: set[int], reasons: list[str]
 ) -> list[Latency]:
     times, clients, waves = deployment.times(schedule), load.concurrency or 1, bool(load.equal_lengths)
 
-    def latency(schedule: Schedule = schedule, times: StepTimes = times, waves: bool = waves) -> Latency:
+    def latency(schedule: EngineSchedule = schedule, times: StepTimes = times, waves: bool = waves) -> Latency:
         return schedule.closed_loop(times, clients, load.requests_per_client, waves)
 
     cases = [latency()]
@@ -155,20 +155,20 @@ def _open_cases(
     return cases
 
 
-def _without_untreated(deployment: Deployment, schedule: Schedule) -> StepTimes:
+def _without_untreated(deployment: Deployment, schedule: EngineSchedule) -> StepTimes:
     steps = deployment.steps(schedule)
     decode_ms, one_ms, full_ms = (step.time_ms - step.parts_ms.get(UNTREATED, 0) for step in steps)
     return StepTimes(decode_ms, one_ms, full_ms, len(deployment.replica.model.anatomy.kernels))
 
 
-def _saturated(deployment: Deployment, schedule: Schedule) -> Latency:
+def _saturated(deployment: Deployment, schedule: EngineSchedule) -> Latency:
     return schedule.closed_loop(deployment.times(schedule), schedule.running, math.inf)
 
 
-def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> Schedule | None:
+def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> EngineSchedule | None:
     """A request finds as many others as come while it is served. It is None if the engine falls behind."""
 
-    def at(running: float) -> Schedule:
+    def at(running: float) -> EngineSchedule:
         return deployment.schedule(load.prompt_tokens, load.output_tokens, running)
 
     if _saturated(deployment, at(most)).requests_per_s <= rate:
@@ -181,7 +181,7 @@ def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> Sched
     return at(math.sqrt(low * high))
 
 
-def _open_latency(deployment: Deployment, schedule: Schedule, rate: float, most: int) -> Latency:
+def _open_latency(deployment: Deployment, schedule: EngineSchedule, rate: float, most: int) -> Latency:
     latency = schedule.open_loop(deployment.times(schedule), rate)
     # The wait for a place in the cache is that of an M/D/c queue, by Sakasegawa's formula.
     full = _saturated(deployment, deployment.schedule(schedule.prompt_tokens, schedule.output_tokens, most))
@@ -190,7 +190,7 @@ def _open_latency(deployment: Deployment, schedule: Schedule, rate: float, most:
     return latency._replace(ttft_ms=latency.ttft_ms + waits_ms)
 
 
-def _overloaded(deployment: Deployment, load: Load, most: int) -> Schedule:
+def _overloaded(deployment: Deployment, load: Load, most: int) -> EngineSchedule:
     rate = load.requests_per_s or 0
     limit = _saturated(
         deployment, deployment.schedule(load.prompt_tokens, load.output_tokens, most)
@@ -201,7 +201,7 @@ def _overloaded(deployment: Deployment, load: Load, most: int) -> Schedule:
     )
 
 
-def _doubts(deployment: Deployment, schedule: Schedule) -> Iterator[tuple[float, tuple[str, ...]]]:
+def _doubts(deployment: Deployment, schedule: EngineSchedule) -> Iterator[tuple[float, tuple[str, ...]]]:
     """What the benchmarks do not cover, each with the spread that it adds."""
     decode, one, _ = deployment.steps(schedule)
     yield (decode.doubt + one.doubt) / 2, tuple(dict.fromkeys((*decode.reasons, *one.reasons)))

@@ -8,23 +8,16 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lcm.analytic.work.formats import format_of, read_format
 from lcm.errors import LcmError, first_line
-from lcm.graph import Graph, Target
-from lcm.planning.serving.dissection import Dissection, Trace, holds_experts
-from lcm.planning.serving.kernels import Anatomy, Attention, Experts, Kernel, Linear
-from lcm.tracing.options import read_options
-from lcm.tracing.tracer import trace
-from lcm.workloads.programs import config_files, hugging_face, hugging_face_inputs, stored_formats
+from lcm.planning.serving.anatomy import anatomy_of
+from lcm.planning.serving.kernels import Anatomy, Experts, Kernel, Linear
+from lcm.workloads.programs import config_files, hugging_face, stored_formats
 from lcm.workloads.programs.program import Build
 
 ModelLike = Any
 """A config.json or its folder, a name on the Hub, a model type, or a config or model of transformers."""
 
-_PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59)
-_TRACED_TOKENS = 64
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _UNQUANTISED = ("none", "bf16", "fp16", "bfloat16", "float16")
 _OF_TRANSFORMERS = (
@@ -135,8 +128,9 @@ def _load(name: str, fields: Mapping[str, Any], folder: Path | None) -> ServedMo
                 f"{name} is a {type(model).__name__}, and lcm serves only decoders that generate text. "
                 "For other models, use `lcm predict`."
             )
+        most_tokens = _most_tokens(model.config.get_text_config())
         with config_files.offline():
-            anatomy = _anatomy(model, program.quantization or {})
+            anatomy = anatomy_of(model, program.quantization or {}, most_tokens)
     except LcmError:
         raise
     except Exception as error:
@@ -146,7 +140,6 @@ def _load(name: str, fields: Mapping[str, Any], folder: Path | None) -> ServedMo
     ]
     if any("visual" in path or "vision" in path for path, _ in model.named_modules()):
         remarks.append("The prompts are taken to be text. The vision tower takes memory and no time.")
-    most_tokens = _most_tokens(model.config.get_text_config())
     return ServedModel(name, anatomy, most_tokens, stored_formats.caches_fp8(fields, folder), tuple(remarks))
 
 
@@ -157,69 +150,3 @@ def _most_tokens(config: Any) -> int | None:
         original = rope.get("original_max_position_embeddings") or stated
         return max(stated, int(original * (rope.get("factor") or 1)))
     return stated
-
-
-def _anatomy(model: Any, formats: Mapping[str, str]) -> Anatomy:
-    modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
-    for path, module in modules.items():
-        if holds_experts(path, module):
-            module.forward = _stand_in_for_experts
-    config = model.config.get_text_config()
-    sizes = {size for weight in parameters.values() for size in weight.shape}
-    batch = next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[-1])
-    tokens = (
-        getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or _TRACED_TOKENS
-    )
-    tokens = min(tokens, (_most_tokens(config) or tokens + 2) - 2)
-
-    prefill, cache = _trace(model, Build(batch=batch, seq=tokens))
-    layers = dict(enumerate(getattr(cache, "layers", ())))
-    caches = {index: kept for index, layer in layers.items() if (kept := _kept_by(layer))}
-    states = {index: _state_bytes(layer) // batch for index, layer in layers.items()}
-    vocabulary = max(getattr(model.get_output_embeddings(), "out_features", 0), 0) or config.vocab_size
-    stateful = frozenset(index for index, size in states.items() if size)
-    dissection = Dissection(Trace(prefill, batch, tokens, modules, formats, caches, stateful, vocabulary))
-    decode = _trace(model, Build(batch=batch, context=tokens))[0] if dissection.untreated else None
-    return Anatomy(
-        kernels=dissection.kernels(decode),
-        other_weights=sum(
-            each.numel() for name, each in parameters.items() if name not in dissection.multiplied
-        ),
-        other_cache=tuple(kept for index, kept in caches.items() if index not in dissection.cached_layers),
-        state_bytes=sum(states.values()),
-        batch=batch,
-        traced_tokens=tokens,
-    )
-
-
-def _stand_in_for_experts(states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    """One op in place of transformers' many, since the engine's kernel is known from the weights' shapes."""
-    return states.clone()
-
-
-def _trace(model: Any, build: Build) -> tuple[Graph, Any]:
-    """The graph of a step, and the cache that it leaves."""
-    inputs = hugging_face_inputs.make(model, model.dtype, build, lambda remark: None) | {"use_cache": True}
-    outputs: list[Any] = []
-    with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
-        graph = trace(model, (), inputs, Target("cuda", (8, 0)), read_options(False, None, None, None, False))
-    return graph, hugging_face_inputs.cache_in(outputs[-1])
-
-
-def _kept_by(layer: Any) -> Attention | None:
-    keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-    if not isinstance(keys, torch.Tensor) or keys.dim() != 4:
-        return None
-    window = getattr(layer, "sliding_window", 0) if getattr(layer, "is_sliding", False) else 0
-    value_size = values.shape[-1] if isinstance(values, torch.Tensor) and values is not keys else 0
-    return Attention(keys.shape[1], keys.shape[1], keys.shape[-1], value_size, window)
-
-
-def _state_bytes(layer: Any) -> int:
-    held = [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]
-    tensors = [
-        each
-        for one in held
-        for each in (one.values() if isinstance(one, dict) else one if isinstance(one, list) else [one])
-    ]
-    return sum(each.numel() * each.element_size() for each in tensors if isinstance(each, torch.Tensor))

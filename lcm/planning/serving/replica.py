@@ -13,8 +13,8 @@ from lcm.devices import DeviceSpec
 from lcm.errors import LcmError
 from lcm.graph import Graph, Node, Op, Storage, Target
 from lcm.planning.serving import calls
-from lcm.planning.serving.calls import Batch, Layout
-from lcm.planning.serving.kernels import Anatomy, Attention, Elementwise, Experts, Kernel, Linear, Traced
+from lcm.planning.serving.calls import EngineBatch, Layout
+from lcm.planning.serving.kernels import Anatomy, Attention, Elementwise, Experts, Kernel, Linear
 from lcm.planning.serving.models import ServedModel
 
 MOST_GPUS = 16
@@ -92,7 +92,7 @@ class Replica:
         head = next(k for k in self._counts if isinstance(k, Linear) and k.role == "head")
         return 2 * tokens * (2 * head.inner + widest) + 10 * sequences * head.columns
 
-    def graph(self, batch: Batch) -> Graph:
+    def graph(self, batch: EngineBatch) -> Graph:
         """Enough for the step's time. The sizes of its storages are those of any step with such ops."""
         by_kernel = self._calls(batch)
         ops = [op for own in by_kernel for op in own]
@@ -101,7 +101,7 @@ class Replica:
             known[key] = self.whole_graph(batch)
         return replace(known[key], nodes=known[key].nodes.calling(ops), target=self._target)
 
-    def whole_graph(self, batch: Batch) -> Graph:
+    def whole_graph(self, batch: EngineBatch) -> Graph:
         """Each op reads the result of the one before it, and its other operands are weights or the cache."""
         # A graph tells its ops apart by identity, and equal ones here may differ in a step of another size.
         calls_of = {k: [*map(copy, own)] for k, own in zip(self._counts, self._calls(batch), strict=True)}
@@ -139,7 +139,7 @@ class Replica:
             quantization=self.model.formats,
         )
 
-    def _calls(self, batch: Batch) -> list[tuple[Op, ...]]:
+    def _calls(self, batch: EngineBatch) -> list[tuple[Op, ...]]:
         return [calls.of(kernel, batch, self.layout, self.model.anatomy) for kernel in self._counts]
 
     @property

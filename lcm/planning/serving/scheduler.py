@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lcm.planning.serving.calls import Batch
+from lcm.planning.serving.calls import EngineBatch
 from lcm.planning.serving.engines import Engine, Overheads
 
 
@@ -21,7 +21,7 @@ class Latency(NamedTuple):
 
 
 class StepTimes(NamedTuple):
-    """The device's time for each of `Schedule.batches`, and the kernels that a step launches."""
+    """The device's time for each of `EngineSchedule.batches`, and the kernels that a step launches."""
 
     decode_ms: float
     one_ms: float
@@ -30,7 +30,7 @@ class StepTimes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class EngineSchedule:
     engine: Engine
     overheads: Overheads
     prompt_tokens: int
@@ -46,14 +46,14 @@ class Schedule:
         return max(round(min(self.running, most)), 1)
 
     @cached_property
-    def batches(self) -> tuple[Batch, Batch, Batch]:
+    def batches(self) -> tuple[EngineBatch, EngineBatch, EngineBatch]:
         """A step that only decodes, one with a prompt or its average chunk, and one with all that fit."""
         context = self.prompt_tokens + self.output_tokens // 2
-        beside = Batch(self.decodes - 1, context) if self.engine.mixes else Batch()
+        beside = EngineBatch(self.decodes - 1, context) if self.engine.mixes else EngineBatch()
         chunk = math.ceil(self.prompt_tokens / self._chunks)
         one = beside._replace(prompts=1, chunk=chunk, cached=(self.prompt_tokens - chunk) // 2)
         most = min(self._room // self.prompt_tokens, math.ceil(self.running))
-        return Batch(self.decodes, context), one, one._replace(prompts=max(most, 1))
+        return EngineBatch(self.decodes, context), one, one._replace(prompts=max(most, 1))
 
     def step_ms(self, times: StepTimes, prompt_tokens: float = 0) -> float:
         """A step that reads so many tokens of prompts."""
