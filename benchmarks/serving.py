@@ -2,21 +2,23 @@
 
 python benchmarks/serving.py PATH/TO/aiconfigurator
 
-The table has 1,073 runs of four models on one to eight H100, H200 or B200. Five constants are fitted to it:
-a step's overhead, fixed and for each sequence, the host's time for a launch, the steps that a request waits,
+The table has 1,073 runs of four models on one to eight H100, H200 or B200. Four constants are fitted to it:
+a step's overhead for each sequence, the host's time for a launch, the steps that a request waits,
 and the time for each token of a prompt. Each model is predicted with the constants of the other three. Its
 intervals come from the errors of those three, each of them predicted from the remaining two. The figures are
 mean errors, and the share of runs inside the 90% interval. aiconfigurator may have seen these runs.
 
-The form of the scheduler, the choice of the constants and the default dtype of the KV cache were settled with
-the whole table in view. The kernels' model was trained on aiconfigurator's tables of single kernels, which
-include these models' shapes, and on none of these runs. The table does not give the cache's dtype, or say
-whether the lengths were all equal. SGLang's runs clearly had equal ones, so they take no part in the fit.
+The form of the scheduler, the choice of the constants, the rule for the intervals and the default dtype of
+the KV cache were settled with the whole table in view. The kernels' model was trained on aiconfigurator's
+tables of single kernels, which include these models' shapes, and on none of these runs. The table does not
+give the cache's dtype, or say whether the lengths were all equal. SGLang's runs clearly had equal ones, so
+they take no part in the fit.
 """
 
 import argparse
 import csv
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -27,17 +29,20 @@ from scipy.optimize import least_squares
 
 import lcm
 from lcm.planning.serving.deployment import Deployment
-from lcm.planning.serving.engines import TITLES, Overheads, LatencySpreads
+from lcm.planning.serving.engines import TITLES, LatencySpreads, Overheads
 from lcm.planning.serving.latency import Load, service_of
 from lcm.planning.serving.models import quantized, served_model
-from lcm.planning.serving.predicting import EngineSettings
+from lcm.planning.serving.settings import EngineSettings
 from lcm.text import table
 
-START = Overheads(step_ms=0.3, sequence_ms=0.005, launch_ms=0.03, waited_steps=1.5, token_ms=0.002)
+START = Overheads(sequence_ms=0.005, launch_ms=0.03, waited_steps=1.5, token_ms=0.002)
 WEIGHTS = np.array([0.5, 1])
 """Of TTFT and TPOT in the fit. TTFT scatters about twice as much."""
 VERSIONS_SPREAD = 1.645 * 0.14 * math.sqrt(math.pi / 2) / math.sqrt(2)
 """No interval is narrower than this, since two versions of an engine differ by 14% on average."""
+TAIL = 0.025
+"""The runs of a campaign err together, so the table holds 18 draws. With so few, a conformal 90% interval
+takes the middle 0.9 * 19 / 18 of them."""
 FEWEST_RUNS = 100
 """An engine with fewer runs takes the intervals of all engines together."""
 
@@ -46,6 +51,10 @@ class Run(NamedTuple):
     row: dict
     deployment: Deployment
     load: Load
+
+    @property
+    def campaign(self):
+        return tuple(map(self.row.get, ("model", "engine", "engine_version", "gpu")))
 
     @property
     def measured(self):
@@ -110,19 +119,22 @@ def fit_overheads(runs):
 
 def fit_spreads(runs, overheads_without):
     """From each model's errors under the constants that were fitted without it."""
-    by_engine = {name: [] for name in TITLES}
-    for model in sorted({run.row["model"] for run in runs}):
-        own = [run for run in runs if run.row["model"] == model]
-        for run, errors in zip(own, error_function(own)(overheads_without(model)), strict=True):
-            by_engine[run.row["engine"]].append(errors)
-    pooled = [errors for own in by_engine.values() for errors in own]
+    models = sorted({run.row["model"] for run in runs})
+    runs = sorted(runs, key=lambda run: run.row["model"])
+    by_model = ((m, [run for run in runs if run.row["model"] == m]) for m in models)
+    errors = np.concatenate([error_function(own)(overheads_without(m)) for m, own in by_model])
+    sizes = Counter(run.campaign for run in runs)
+    weights = np.array([1 / sizes[run.campaign] for run in runs])
 
-    def spreads(errors):
-        (ttft_low, tpot_low), (ttft_high, tpot_high) = np.quantile(errors, [0.05, 0.95], axis=0).tolist()
+    def spreads(engine):
+        own = np.array([run.row["engine"] == engine for run in runs])
+        shares = weights * own if own.sum() >= FEWEST_RUNS else weights
+        ends = np.quantile(errors, [TAIL, 1 - TAIL], axis=0, weights=shares, method="inverted_cdf")
+        (ttft_low, tpot_low), (ttft_high, tpot_high) = ends.tolist()
         sides = (tpot_high, -tpot_low), (ttft_high, -ttft_low)
-        return LatencySpreads(*(tuple(round(max(side, VERSIONS_SPREAD), 2) for side in pair) for pair in sides))
+        return LatencySpreads(*(tuple(round(max(s, VERSIONS_SPREAD), 2) for s in pair) for pair in sides))
 
-    return {name: spreads(own if len(own) >= FEWEST_RUNS else pooled) for name, own in by_engine.items()}
+    return {engine: spreads(engine) for engine in TITLES}
 
 
 def predictions(runs, overheads, spreads, **load):

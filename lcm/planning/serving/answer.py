@@ -37,7 +37,7 @@ class ServingCost:
     requests_per_s: float | None
     """The load is either this or `concurrency`."""
     fits: bool
-    """The weights and at least one request surely fit. Requests beyond `max_concurrency` may have to queue."""
+    """The weights and one request surely fit. Requests beyond `max_concurrency` may have to queue."""
     max_concurrency: int
     """The most requests of full length that the cache surely holds."""
     weight_bytes: int
@@ -114,7 +114,8 @@ class ServingCost:
         ]
         if self.price_per_million_tokens:
             facts.append(("price", f"{self.price_per_million_tokens} for a million output tokens"))
-        cache = f"{size(self.cache_bytes.value)} of {self.kv_dtype}{each}, {size(self.request_bytes)} for a request"
+        cache = f"{size(self.cache_bytes.value)} in {self.kv_dtype}{each}"
+        cache += f", of which a request takes {size(self.request_bytes)}"
         steps = (
             ("decode step", _in_one_line(self.decode_parts_ms)),
             ("prefill step", _in_one_line(self.prefill_parts_ms)),

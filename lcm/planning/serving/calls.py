@@ -27,12 +27,12 @@ from lcm.planning.serving.kernels import (
 
 _dense = TensorSpec.contiguous
 _SKEW = 1.01
-"""Of the power law that the experts' loads follow. It is the milder of the two that the kernels were timed at."""
+"""Of the power law that the experts' loads follow: the milder of the two that the kernels were timed at."""
 _LATENT_HEAD = 256
 
 
 class EngineBatch(NamedTuple):
-    """One token for each of `decodes` sequences of `context` tokens, and a `chunk` of each of some prompts."""
+    """One token for each of `decodes` sequences of `context` tokens, and a `chunk` of each of `prompts`."""
 
     decodes: int = 0
     context: int = 0

@@ -14,7 +14,7 @@ from lcm.graph.collective import collective_kind
 from lcm.graph.kinds import DEQUANTIZE, EXPERTS, FUSED, PACKED_MATMUL, PAGED_ATTENTION, QUANTIZED_LINEAR
 from lcm.model.forecast import NOTABLE_SHARE, Forecast
 from lcm.planning.serving.calls import EngineBatch
-from lcm.planning.serving.engines import FITTED, GIB, SPREADS, Engine, Overheads, LatencySpreads
+from lcm.planning.serving.engines import FITTED, GIB, SPREADS, Engine, LatencySpreads, Overheads
 from lcm.planning.serving.replica import Replica
 from lcm.planning.serving.scheduler import EngineSchedule, StepTimes
 from lcm.predictor import Predictor

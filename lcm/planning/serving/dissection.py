@@ -73,7 +73,8 @@ class Dissection:
                 if stage.embeds and not self._found:  # Each GPU has a part of the vocabulary.
                     self._partial = kernel.written
             case Linear() if kernel.role != "head":
-                return self._add_linear(number, stage, kernel)
+                self._add_linear(number, stage, kernel)
+                return
             case Experts():
                 self._partial = kernel.hidden
             case Traced():

@@ -12,10 +12,8 @@ _ALIASES = {"tensorrtllm": "trtllm", "tensorrt": "trtllm"}
 
 
 class Overheads(NamedTuple):
-    """What a server spends beside its kernels."""
+    """What a server spends beside its kernels. A fixed time for each step fits to zero, so there is none."""
 
-    step_ms: float
-    """Between two steps."""
     sequence_ms: float
     """In each step, for each sequence: scheduling it, and sending its token."""
     launch_ms: float
@@ -33,8 +31,12 @@ class LatencySpreads(NamedTuple):
     ttft: tuple[float, float]
 
 
-FITTED = Overheads(step_ms=0.0, sequence_ms=0.005, launch_ms=0.06, waited_steps=4.5, token_ms=0.005)
-SPREADS = {name: LatencySpreads((0.3, 0.25), (0.35, 0.6)) for name in TITLES}
+FITTED = Overheads(sequence_ms=0.00364, launch_ms=0.0596, waited_steps=4.62, token_ms=0.00405)
+SPREADS = {
+    "vllm": LatencySpreads(tpot=(0.23, 0.33), ttft=(0.48, 0.49)),
+    "sglang": LatencySpreads(tpot=(0.37, 0.3), ttft=(0.53, 0.9)),
+    "trtllm": LatencySpreads(tpot=(0.42, 0.25), ttft=(0.59, 1.48)),
+}
 
 
 @dataclass(frozen=True)

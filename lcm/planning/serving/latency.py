@@ -12,7 +12,7 @@ from lcm.planning.arguments import check_amount, check_count
 from lcm.planning.serving.deployment import UNTREATED, Deployment
 from lcm.planning.serving.engines import LatencySpreads
 from lcm.planning.serving.kernels import Attention, Linear
-from lcm.planning.serving.scheduler import Latency, EngineSchedule, StepTimes
+from lcm.planning.serving.scheduler import EngineSchedule, Latency, StepTimes
 from lcm.units import duration, significant
 
 MOST_TOKENS, MOST_CLIENTS = 2**27, 2**20
@@ -77,7 +77,9 @@ def service_of(deployment: Deployment, load: Load) -> Service:
     doubts = list(_doubts(deployment, schedule))
     added = math.hypot(*(spread for spread, _ in doubts))
     usual = deployment.spreads[deployment.engine.name]
-    spreads = LatencySpreads(*((math.hypot(below, added), math.hypot(above, added)) for below, above in usual))
+    spreads = LatencySpreads(
+        *((math.hypot(below, added), math.hypot(above, added)) for below, above in usual)
+    )
     reasons = [reason for _, reasons in doubts for reason in reasons]
 
     if load.requests_per_s is None:
@@ -107,7 +109,9 @@ def _closed_cases(
 ) -> list[Latency]:
     times, clients, waves = deployment.times(schedule), load.concurrency or 1, bool(load.equal_lengths)
 
-    def latency(schedule: EngineSchedule = schedule, times: StepTimes = times, waves: bool = waves) -> Latency:
+    def latency(
+        schedule: EngineSchedule = schedule, times: StepTimes = times, waves: bool = waves
+    ) -> Latency:
         return schedule.closed_loop(times, clients, load.requests_per_client, waves)
 
     cases = [latency()]
@@ -117,9 +121,9 @@ def _closed_cases(
     if load.equal_lengths is None and not deployment.engine.mixes and clients > 1:
         cases.append(in_waves := latency(waves=True))
         reasons.append(
-            f"If all requests have exactly the same lengths, {deployment.engine} serves them in waves, with a "
-            f"TTFT of {duration(in_waves.ttft_ms)} and a TPOT of {duration(in_waves.tpot_ms)}. The intervals "
-            "allow for that, unless equal_lengths says which it is."
+            f"If all requests have exactly the same lengths, {deployment.engine} serves them in waves, "
+            f"with a TTFT of {duration(in_waves.ttft_ms)} and a TPOT of {duration(in_waves.tpot_ms)}. The "
+            "intervals allow for that, unless equal_lengths says which it is."
         )
     if deployment.replica.model.anatomy.untreated:
         cases.append(latency(times=_without_untreated(deployment, schedule)))
@@ -134,7 +138,7 @@ def _open_cases(
     spreads: tuple[float, float],
     reasons: list[str],
 ) -> list[Latency]:
-    """A slower engine is as busy as this one at a higher rate, which makes a queue grow far more than that."""
+    """A slower engine is as busy as this one at a higher rate, and its queue grows far more than that."""
     cases = []
     for factor in (1, math.exp(-spreads[0]), math.exp(spreads[1])):
         if schedule := _arrive(deployment, load, rate * factor, most):
@@ -146,8 +150,8 @@ def _open_cases(
         full = _saturated(deployment, schedule)
         cases.append(Latency(math.inf, full.tpot_ms, full.requests_per_s / factor))
         reasons.append(
-            f"The most that it can serve is about {significant(full.requests_per_s)} requests a second. If it is "
-            "as slow as the interval allows, the queue grows without end."
+            f"The most that it can serve is about {significant(full.requests_per_s)} requests a second. "
+            "If it is as slow as the interval allows, the queue grows without end."
         )
     if deployment.replica.model.anatomy.untreated:
         idle = deployment.schedule(load.prompt_tokens, load.output_tokens, 1)
@@ -196,8 +200,8 @@ def _overloaded(deployment: Deployment, load: Load, most: int) -> EngineSchedule
         deployment, deployment.schedule(load.prompt_tokens, load.output_tokens, most)
     ).requests_per_s
     raise LcmError(
-        f"One replica serves about {significant(limit)} such requests a second at most, so at {rate:g} its queue "
-        f"grows without end. Lower the rate, or share it among {math.floor(rate / limit) + 1:,} replicas or more."
+        f"One replica serves about {significant(limit)} such requests a second at most, so at {rate:g} its "
+        f"queue grows without end. Lower the rate, or use at least {math.floor(rate / limit) + 1:,} replicas."
     )
 
 

@@ -195,4 +195,4 @@ def _head_problems(model: ServedModel, gpus: int) -> Iterator[str]:
             if kernel.heads % gpus:
                 yield f"{gpus} GPUs do not divide the {kernel.heads} query heads of {model.name}."
             if kernel.kv_heads % gpus and gpus % kernel.kv_heads:
-                yield f"{gpus} GPUs can neither share out nor copy the {kernel.kv_heads} KV heads of {model.name}."
+                yield f"{gpus} GPUs cannot evenly share the {kernel.kv_heads} KV heads of {model.name}."

@@ -40,7 +40,7 @@ class EngineSchedule:
 
     @cached_property
     def decodes(self) -> int:
-        """The sequences in a step that decodes. Where prompts use up the budget, they hold the others back."""
+        """The sequences in a step that decodes. Prompts that use up the budget hold the others back."""
         share = self.output_tokens / (self.prompt_tokens + self.output_tokens)
         most = self._budget * share if self.engine.mixes else math.inf
         return max(round(min(self.running, most)), 1)
@@ -68,7 +68,7 @@ class EngineSchedule:
             sequences = one.decodes + 1
         is_graph = not prompt_tokens and sequences <= self.engine.graph_sequences
         host_ms = 0.0 if is_graph else times.launches * overheads.launch_ms
-        return max(device_ms, host_ms) + overheads.step_ms + sequences * overheads.sequence_ms
+        return max(device_ms, host_ms) + sequences * overheads.sequence_ms
 
     def closed_loop(self, times: StepTimes, clients: float, rounds: float, in_waves: bool = False) -> Latency:
         """All clients start at once, and each sends `rounds` requests, one after another."""

@@ -16,8 +16,9 @@ from lcm.planning.serving.answer import ServingCost
 from lcm.planning.serving.deployment import Deployment
 from lcm.planning.serving.latency import Load
 from lcm.planning.serving.models import ModelLike, ServedModel, quantized, read_quantization, served_model
-from lcm.planning.serving.predicting import EngineSettings, answer_of, check_length, predictor_for
+from lcm.planning.serving.predicting import answer_of, check_length, predictor_for
 from lcm.planning.serving.replica import gpu_counts
+from lcm.planning.serving.settings import EngineSettings
 from lcm.text import notes, printable, table
 from lcm.units import duration, significant
 
@@ -37,9 +38,9 @@ class ServingSearch:
     tpot_ms: float | None
     """The targets."""
     options: tuple[ServingCost, ...]
-    """Each deployment that meets the targets, at the concurrency that is cheapest. The cheapest comes first."""
+    """Each deployment that meets the targets, at its cheapest concurrency. The cheapest comes first."""
     frontier: tuple[ServingCost, ...]
-    """By rising TPOT, all that was tried and that nothing beats in both TPOT and price, whatever the targets."""
+    """By rising TPOT, all that nothing beats in both TPOT and price, whatever the targets."""
     tried: tuple[ServingCost, ...]
     priced: bool
     """Without prices, an hour on any GPU counts as 1."""
@@ -138,7 +139,7 @@ def search_serving(
     memory_share: float | None = None,
     **options: Any,
 ) -> ServingSearch:
-    """The ways to serve `model` whose upper bounds meet `ttft_ms` and `tpot_ms`, by the upper bound of their price.
+    """The ways to serve `model` that meet `ttft_ms` and `tpot_ms`, cheapest first, all by upper bounds.
 
     `prices` has what an hour on one of each of `devices` costs. `gpus` and `quantization` are one value or
     several to try. By default those are 1, 2, 4 and 8, and the model's own format beside fp8, if the model
@@ -235,9 +236,9 @@ class _Search:
     def nearest(self) -> str:
         each = min(self.tried, key=self._excess)
         return (
-            f"Nothing surely meets the targets. The nearest is {each.hardware} with {each.quantization or '16-bit'} "
-            f"weights at concurrency {each.concurrency}: a TTFT of {duration(each.ttft_ms)}, and a TPOT of "
-            f"{duration(each.tpot_ms)}."
+            f"Nothing surely meets the targets. The nearest is {each.hardware} with "
+            f"{each.quantization or '16-bit'} weights at concurrency {each.concurrency}: a TTFT of "
+            f"{duration(each.ttft_ms)}, and a TPOT of {duration(each.tpot_ms)}."
         )
 
     def _excess(self, answer: ServingCost) -> float:

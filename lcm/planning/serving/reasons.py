@@ -1,0 +1,89 @@
+"""The sentences that go with a serving answer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from lcm.errors import LcmError
+from lcm.planning.serving.deployment import Deployment
+from lcm.planning.serving.latency import Load
+from lcm.planning.serving.models import ServedModel, quantized
+from lcm.planning.serving.replica import gpu_counts
+from lcm.planning.serving.settings import EngineSettings
+from lcm.units import size
+
+_SMALLER_FORMATS = ("fp8", "int4")
+
+
+def warnings(deployment: Deployment, settings: EngineSettings, load: Load, running: float) -> Iterator[str]:
+    """What changes the answer most, or has to be set for it to hold."""
+    replica, engine = deployment.replica, deployment.engine
+    if untreated := replica.model.anatomy.untreated:
+        yield (
+            f"lcm has no engine's kernel for {' or '.join(untreated)}, so those layers are costed as traced, "
+            "in plain PyTorch. An engine is likely much faster, and the lower bounds leave those layers out."
+        )
+    if (queued := (load.concurrency or 0) - round(running)) > 0:
+        is_capped = running == engine.max_sequences
+        cause = "The engine runs at most" if is_capped else "The KV cache is full at about"
+        remedy = "" if is_capped or replica.layout.fp8_cache else " A cache in fp8 holds more."
+        yield f"{cause} {running:,} requests, so {queued:,} queue, and that wait is part of the TTFT.{remedy}"
+    if cause := settings.fp8_cache_reason(replica.model, replica.device):
+        yield f"The KV cache is taken to be in fp8, since {cause}. If yours is not, set its dtype to bf16."
+    if not engine.chunks and (tokens := load.prompt_tokens + round(running)) > engine.max_batched_tokens:
+        yield f"{engine} does not cut prompts into chunks, so raise its max_num_tokens to {tokens:,}."
+
+
+def assumptions(deployment: Deployment, load: Load) -> Iterator[str]:
+    engine, longest = deployment.engine, deployment.replica.model.most_tokens
+    if engine.name == "vllm" and longest and not deployment.requests_in(deployment.cache_bytes.low, longest):
+        yield (
+            f"The cache cannot hold the model's full {longest:,} tokens, so vLLM starts only with a lower "
+            "--max-model-len."
+        )
+    if (load.concurrency or 0) > 1 and load.requests_per_client != math.inf:
+        yield (
+            f"The clients start together and send {load.requests_per_client:,} requests each, as in a load "
+            "test. With more requests for each client the start weighs less, and the TTFT is lower."
+        )
+    yield (
+        f"{engine} runs with {engine.max_batched_tokens:,} tokens a step and a memory share of "
+        f"{engine.memory_share:.2f}. No prompts share a prefix, and there is no speculative decoding."
+    )
+
+
+def misfit(deployment: Deployment, settings: EngineSettings, load: Load) -> str:
+    """Why not even one request fits, and the nearest ways to make it fit."""
+    replica, cache, capacity = deployment.replica, deployment.cache_bytes, deployment.capacity_bytes
+    gpus = replica.layout.gpus
+    verdict = "may not fit" if deployment.requests_in(cache.high, load.tokens) else "does not fit"
+    cause = f"its weights take {size(replica.weight_bytes)}{' on each' * (gpus > 1)}, of {size(capacity)}"
+    if cache.value > 0:
+        needed = size(replica.cache_bytes(load.tokens))
+        cause += f", and leave {size(cache.value)} for a request that needs {needed}"
+    elif replica.weight_bytes < capacity:
+        cause += f", and {deployment.engine} needs or keeps free the rest"
+    ways = _ways_to_fit(deployment, settings, load)
+    way_out = f"It fits {', or '.join(ways)}." if ways else "Choose a GPU with more memory."
+    return f"{replica.model.name} {verdict} on {gpus} x {replica.device}: {cause}. {way_out}"
+
+
+def _ways_to_fit(deployment: Deployment, settings: EngineSettings, load: Load) -> list[str]:
+    model, gpus = deployment.replica.model, deployment.replica.layout.gpus
+
+    def fits(model: ServedModel = model, gpus: int = gpus, settings: EngineSettings = settings) -> bool:
+        try:
+            other = settings.deploy(model, deployment.predictor, gpus)
+        except LcmError:
+            return False
+        return other.requests_in(other.cache_bytes.low, load.tokens) > 0
+
+    counts = [n for n in gpu_counts(model) if gpus < n <= 8 and n.bit_count() == 1]
+    smaller = {format: quantized(model, format) for format in _SMALLER_FORMATS}
+    ways = [f"on {n} GPUs" for n in counts if fits(gpus=n)][:1]
+    ways += [f"with {format} weights" for format, each in smaller.items() if fits(each)][:1]
+    ways += ["with a memory share of 0.95"] * fits(settings=replace(settings, memory_share=0.95))
+    ways += ["with a KV cache in fp8"] * fits(settings=replace(settings, kv_dtype="fp8"))
+    both = (f"on {n} GPUs with {f} weights" for f, each in smaller.items() for n in counts if fits(each, n))
+    return ways or list(islice(both, 1))
