@@ -24,6 +24,7 @@ COMMANDS = (
     "predict",
     "compare",
     "plan",
+    "serving",
     "measure",
     "profile",
     "store",

@@ -1,13 +1,13 @@
 """`lcm compare`: one program on several GPUs."""
 
 import json
-import re
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from lcm.cli.offers import DevicesOption, PricesOption, listed, read_prices
 from lcm.cli.options import JsonOption, PredictorOptions, ProgramArgument, ProgramOptions
 from lcm.cli.plan import NetworkOptions, PrecisionOptions, SamplesOption, TokensOption, columns_text, traced
 from lcm.errors import LcmError
@@ -31,10 +31,7 @@ class Dimension(StrEnum):
 
 def command(
     program: ProgramArgument,
-    devices: Annotated[
-        list[str],
-        Option("--device", "--devices", "-d", metavar="NAME", help="Repeat it, use commas, or say all."),
-    ],
+    devices: DevicesOption,
     options: ProgramOptions,
     predicting: PredictorOptions,
     precision: PrecisionOptions,
@@ -44,15 +41,12 @@ def command(
     ] = 1,
     samples: SamplesOption = None,
     tokens: TokensOption = None,
-    prices: Annotated[
-        list[str] | None,
-        Option("--price", metavar="NAME=PRICE", help="What an hour on one GPU costs. Repeat it."),
-    ] = None,
+    prices: PricesOption = None,
     largest: Annotated[Dimension | None, Option(help="Use the largest that fits each device.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare one program across GPUs: time, throughput, fit, and the hours and money for a job."""
-    hourly = _prices(prices or [])
+    hourly = read_prices(prices or [])
     if largest and getattr(options, largest) is not None:
         raise LcmError(f"--largest {largest} finds the size, so leave out --{largest}.")
 
@@ -61,7 +55,7 @@ def command(
     from lcm.planning.parallel.search import replica_kinds
     from lcm.planning.throughput import JobSize
 
-    specs = resolve_devices(_listed(devices))
+    specs = resolve_devices(listed(devices))
     kinds = replica_kinds(None, **vars(precision))
     comparison = Comparison(JobSize(samples, tokens), hourly, gpus, kinds, links.network())
     if comparison.is_planned:
@@ -89,30 +83,6 @@ def command(
         print(json.dumps({"format": FORMAT, "version": VERSION, "devices": rows}, indent=2))
     else:
         print(_text(found, largest, sizes))
-
-
-def _listed(values: list[str]) -> list[str]:
-    return [part.strip() for value in values for part in value.split(",") if part.strip()]
-
-
-def _prices(values: list[str]) -> dict[str, float]:
-    for value in values:
-        # A comma also parts one price from the next, as in 3090=1,4090=2.
-        if re.search(r"\d,\d[^=,]*(,|$)", value):
-            raise LcmError(
-                f"Write the price in {value!r} with a decimal point and no comma, as in h100=2.50."
-            )
-    return dict(map(_price, _listed(values)))
-
-
-def _price(text: str) -> tuple[str, float]:
-    name, _, amount = text.rpartition("=")
-    try:
-        if name:
-            return name, float(amount.strip().lstrip("$€£"))
-    except ValueError:
-        pass
-    raise LcmError(f"A price looks like --price h100=2.50, not {text!r}.")
 
 
 def _text(found: list["Quote"], largest: Dimension | None, sizes: dict[str, int]) -> str:

@@ -13,8 +13,9 @@ from lcm.planning.largest_size import largest_fit
 from lcm.planning.parallel.plan import Plan
 from lcm.planning.parallel.search import predict_plan, search_plans, search_training
 from lcm.planning.ranking import rank
+from lcm.planning.serving.answer import ServingCost
 from lcm.planning.serving.predicting import predict_serving
-from lcm.planning.serving.search import search_serving
+from lcm.planning.serving.search import ServingSearch, search_serving
 from lcm.planning.simulation import simulate
 from lcm.planning.tuning import tune
 from lcm.profiling.executor.replay import outputs_of
@@ -23,6 +24,8 @@ __all__ = [
     "GraphBuilder",
     "Network",
     "Plan",
+    "ServingCost",
+    "ServingSearch",
     "bucket",
     "collective_time",
     "compare",

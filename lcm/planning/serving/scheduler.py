@@ -13,6 +13,8 @@ from typing import NamedTuple
 from lcm.planning.serving.calls import EngineBatch
 from lcm.planning.serving.engines import Engine, Overheads
 
+_BUSIEST = 0.99
+
 
 class Latency(NamedTuple):
     ttft_ms: float
@@ -82,12 +84,17 @@ class EngineSchedule:
         return Latency(ttft_ms, tpot_ms, 1e3 * self.running / service_ms)
 
     def open_loop(self, times: StepTimes, requests_per_s: float) -> Latency:
-        """Requests come at random times, so they often find the engine in the middle of a long step."""
-        ttft_ms, tpot_ms = self._at_random(times)
+        """Requests come at random times. Each waits for half of a step, and more likely of a long one. It is
+        then read together with all that came during that step."""
+        tpot_ms, decode_ms = self._at_random(times)[1], self.step_ms(times)
         prompt_ms = self._reading_ms(times, self.prompt_tokens)
-        extra_ms = prompt_ms - self.engine.mixes * self._chunks * self.step_ms(times)
-        busy = min(requests_per_s * max(extra_ms, 0) / 1e3, 0.99)
-        return Latency(ttft_ms + prompt_ms * busy / 2, tpot_ms, requests_per_s)
+        extra_ms = max(prompt_ms - self.engine.mixes * self._chunks * decode_ms, 0)
+        busy = min(requests_per_s * extra_ms / 1e3, _BUSIEST)
+        in_use = min(self.running - 1, 1)
+        usual_ms = tpot_ms if self.engine.mixes else decode_ms * (1 - busy)
+        found_ms = in_use * usual_ms + extra_ms * busy / (1 - busy**2)
+        waited_ms = self._front_ms + in_use * self.overheads.waited_steps * tpot_ms
+        return Latency(waited_ms + found_ms * (0.5 + busy) + prompt_ms, tpot_ms, requests_per_s)
 
     @cached_property
     def _budget(self) -> int:

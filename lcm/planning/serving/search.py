@@ -101,15 +101,17 @@ class ServingSearch:
             "reasons": list(self.reasons),
         }
 
-    def to_text(self, *, verbose: bool = False) -> str:
+    def to_text(self, *, verbose: bool = False, hint: str = "to_text(verbose=True)") -> str:
+        """Without `verbose` it has a few rows and notes, and `hint` says how to get the rest."""
         parts = [printable(self.title)]
         if self.options:
             rows = self.option_rows()[: None if verbose else _MOST_ROWS // 2 + 1]
             parts.append(f"The cheapest that meet the targets, by their upper bounds:\n{_indented(rows)}")
         rows = self.frontier_rows(None if verbose else _MOST_ROWS)
         parts.append(f"The frontier of throughput for the money against TPOT:\n{_indented(rows)}")
-        reasons = [*self.reasons, *(self.best.reasons[: None if verbose else 2] if self.best else ())]
-        return "\n\n".join([*parts, f"Notes\n{notes(reasons)}"] if reasons else parts)
+        reasons = [*self.reasons, *(self.best.reasons[: None if verbose else 1] if self.best else ())]
+        parts += [f"Notes\n{notes(reasons)}"] * bool(reasons)
+        return "\n\n".join(parts) + f"\n  {hint} shows every row and note." * (not verbose)
 
     def __str__(self) -> str:
         return self.to_text()
@@ -153,7 +155,7 @@ def search_serving(
             if not target:
                 raise LcmError(f"{name} must be above 0. Leave it out if there is no such target.")
     specs = resolve_devices(devices)
-    hourly = _hourly(prices, specs)
+    hourly = hourly_prices(prices, specs)
     load = Load(prompt_tokens, output_tokens, 1, None, requests_per_client, equal_lengths)
     settings = EngineSettings(engine, kv_dtype, max_batched_tokens, max_sequences, memory_share)
     formats = None if quantization is None else [*map(read_quantization, _several(quantization))]
@@ -253,7 +255,7 @@ def _several(values: Any) -> list[Any]:
     )
 
 
-def _hourly(prices: Mapping[Any, float] | None, devices: list[DeviceSpec]) -> dict[DeviceSpec, float]:
+def hourly_prices(prices: Mapping[Any, float] | None, devices: list[DeviceSpec]) -> dict[DeviceSpec, float]:
     if not prices:
         return dict.fromkeys(devices, 1.0)
     if not isinstance(prices, Mapping):

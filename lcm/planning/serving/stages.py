@@ -50,7 +50,8 @@ class Staging:
         """The names of the parameters that the stages stand for."""
         self._survey, self._graph = survey, survey.graph
         self._weights = {n: n for n, each in enumerate(self._graph.storages) if each.kind == "parameter"}
-        self._top_k = 0
+        # A router that hashes the tokens takes no top-k.
+        self._top_k = getattr(survey.modules[""].config.get_text_config(), "num_experts_per_tok", 0)
         self._seen: set[str] = set()
         if all(self._take(node) for node in self._graph.nodes if node.written):
             raise LcmError(
