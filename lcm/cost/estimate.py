@@ -67,29 +67,29 @@ class Estimate:
     def __rsub__(self, other: float) -> "Estimate":
         return NotImplemented if (term := self._operand(other)) is None else term - self
 
-    def __mul__(self, other: "Estimate | float") -> "Estimate":
-        if (factor := self._operand(other)) is None:
+    def __mul__(self, factor: "Estimate | float") -> "Estimate":
+        if (by := self._operand(factor)) is None:
             return NotImplemented
         # An infinite bound stands for some finite number, so zero times it is zero.
-        ends = [a * b if a and b else 0 for a in (self.low, self.high) for b in (factor.low, factor.high)]
-        source = joint_source((self.source, factor.source))
-        return Estimate(self.value * factor.value, min(ends), max(ends), source)
+        ends = [a * b if a and b else 0 for a in (self.low, self.high) for b in (by.low, by.high)]
+        source = joint_source((self.source, by.source))
+        return Estimate(self.value * by.value, min(ends), max(ends), source)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: "Estimate | float") -> "Estimate":
-        if (divisor := self._operand(other)) is None:
+    def __truediv__(self, divisor: "Estimate | float") -> "Estimate":
+        if (by := self._operand(divisor)) is None:
             return NotImplemented
-        if not divisor.value:
+        if not by.value:
             raise ZeroDivisionError("division of an Estimate by zero")
-        if divisor.value < 0:
-            return -self / -divisor
-        if divisor.low < 0 and (self.low or self.high):  # It may be next to zero, on either side.
+        if by.value < 0:
+            return -self / -by
+        if by.low < 0 and (self.low or self.high):  # It may be next to zero, on either side.
             low, high = -math.inf, math.inf
         else:
-            low = _quotient(self.low, divisor.high if self.low >= 0 else divisor.low)
-            high = _quotient(self.high, divisor.low if self.high >= 0 else divisor.high)
-        return Estimate(self.value / divisor.value, low, high, joint_source((self.source, divisor.source)))
+            low = _quotient(self.low, by.high if self.low >= 0 else by.low)
+            high = _quotient(self.high, by.low if self.high >= 0 else by.high)
+        return Estimate(self.value / by.value, low, high, joint_source((self.source, by.source)))
 
     def __rtruediv__(self, other: float) -> "Estimate":
         return NotImplemented if (dividend := self._operand(other)) is None else dividend / self
