@@ -47,13 +47,14 @@ def _imported(path: Path) -> ModuleType:
         raise LcmError(f"There is no file {path}.")
     name = f"_lcm_program_{path.stem}"
     spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # It stays on the path: the program may import more when it is called.
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)
     try:
-        spec.loader.exec_module(module)
+        # Cached bytecode would hide an edit that keeps the file's size and comes within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     except SystemExit as error:
         raise LcmError(
             f'{path} exits when imported. Put its work under if __name__ == "__main__".'
