@@ -1,5 +1,6 @@
 """A step's memory, replayed from the lifetimes of its storages."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,20 +42,48 @@ class MemoryReplay:
     """What ``max_memory_allocated()`` would say."""
     reserved_bytes: int
     """What ``max_memory_reserved()`` would say on a device with room to spare. On a CPU, the peak."""
-    _op_count: int = field(repr=False)
+    _graph: Graph = field(repr=False)
     _granted: _Allocations = field(repr=False)
 
     def profile(self) -> MemoryProfile:
         """Where the memory goes, op by op."""
         sizes, kinds, _, start, end = self._granted
-        by_kind = [_held(self._op_count, sizes * (kinds == kind), start, end) for kind in range(len(KINDS))]
+        by_kind = [_held(len(self._graph), sizes * (kinds == kind), start, end) for kind in range(len(KINDS))]
         held = np.array(by_kind)[:, :-1]
         peak = int(held.sum(axis=0).argmax())
         return MemoryProfile(
             peak_op=peak - 1 if peak else None,
             at_peak_bytes=dict(zip(KINDS, held[:, peak].tolist(), strict=True)),
             timeline_bytes=lambda: dict(zip(KINDS, held[:, 1:].tolist(), strict=True)),
+            at_peak_by_module_bytes=lambda: self._held_by_module(peak),
         )
+
+    def _held_by_module(self, moment: int) -> dict[str, dict[str, int]]:
+        graph, (sizes, kinds, made_at, start, end) = self._graph, self._granted
+        owners = _owners(graph)
+        held: dict[str, Counter[str]] = defaultdict(Counter)
+        for at in np.flatnonzero((start <= moment) & (moment <= end) & (sizes > 0)).tolist():
+            if at < len(owners):
+                module = owners[at]
+            else:  # An op's own workspace is its module's. Those that cuBLAS keeps are no module's.
+                module = graph.nodes[made_at[at] - 1].module if start[at] else ""
+            held[module][KINDS[kinds[at]]] += int(sizes[at])
+        return {module: dict(held[module]) for module in sorted(held, key=lambda name: -held[name].total())}
+
+
+def _owners(graph: Graph) -> list[str]:
+    """The module of each storage: the one that has the weight, made the tensor, or reads the cache."""
+    readers = {number: node.module for node in reversed(graph.nodes) for number in node.inputs}
+    owners = []
+    for number, storage in enumerate(graph.storages):
+        if storage.name and storage.kind in ("parameter", "buffer", "gradient", "optimizer_state"):
+            weight = storage.name.partition(":")[0].removesuffix(".grad")
+            owners.append(weight.rpartition(".")[0])
+        elif storage.allocated_at is not None:
+            owners.append(graph.nodes[storage.allocated_at].module)
+        else:
+            owners.append("" if storage.kind == "input" else readers.get(number, ""))
+    return owners
 
 
 def replay(
@@ -84,7 +113,7 @@ def replay(
         allocations = allocations._replace(size_bytes=np.array(granted, np.int64))
         reserved = sum(pool.reserved_bytes for pool in set(pools))
     peak = int(_held(len(graph), allocations.size_bytes, allocations.start, allocations.end).max())
-    return MemoryReplay(peak, reserved or peak, len(graph), allocations)
+    return MemoryReplay(peak, reserved or peak, graph, allocations)
 
 
 def least_bytes(

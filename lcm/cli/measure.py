@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from lcm.cli.checks import CheckOptions
 from lcm.cli.options import AllowOpsOption, ProgramArgument, ProgramOptions, StoreOption, store_path
 from lcm.cli.output import OutputOptions
 from lcm.errors import LcmError
@@ -21,6 +22,7 @@ def command(
     device: Annotated[str, Option("--device", "-d", help="cpu, cuda, cuda:N or a registered backend.")],
     options: ProgramOptions,
     output: OutputOptions,
+    checks: CheckOptions,
     op_id: Annotated[int | None, Option(help="Measure the op with this id alone.")] = None,
     warmup: Annotated[int | None, Option(help="Runs to discard. Default: adaptive.")] = None,
     repeats: Annotated[int | None, Option(help="Runs to time. Default: adaptive.")] = None,
@@ -55,7 +57,9 @@ def command(
         step.pop("quantization", None)
         return measuring(named, **step)
 
-    output.show(options.call(measured, program))
+    cost = options.call(measured, program)
+    output.show(cost)
+    checks.enforce(cost)
 
 
 def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) -> "UserProgram":

@@ -212,23 +212,24 @@ class PredictorOptions:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `command` so that typer sees the fields of each group as separate options."""
+    """Wrap `command` so that typer sees each group's fields as separate options. Groups may share one."""
     groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
+    by_name: dict[str, inspect.Parameter] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
+            by_name |= inspect.signature(parameter.annotation).parameters
         else:
-            parameters.append(parameter)
+            by_name[name] = parameter
+    parameters, own = by_name.values(), inspect.signature(command).parameters.keys() - groups.keys()
 
     @wraps(command)
     def flat(**values: Any) -> None:
         filled = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            name: group(**{field.name: values[field.name] for field in dataclasses.fields(group)})
             for name, group in groups.items()
         }
-        command(**values, **filled)
+        command(**{name: values[name] for name in own}, **filled)
 
     signature = inspect.Signature(
         [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

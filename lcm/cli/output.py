@@ -1,9 +1,10 @@
 """How the commands show a cost: on stdout, and in the files that the user asks for."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -12,6 +13,22 @@ from lcm.cli.options import JsonOption
 
 if TYPE_CHECKING:
     from lcm.cost import Cost
+    from lcm.cost.baseline import Baseline
+    from lcm.cost.changes import ChangesSince
+
+
+def _read_baseline(path: str) -> "Baseline":
+    from lcm.cost.baseline import read_baseline
+    from lcm.files import expanded
+
+    return read_baseline(expanded(path))
+
+
+# It is read once, up front: a bad file is refused early, a pipe works, and an output may replace it.
+BaselineOption = Annotated[
+    Any,
+    Option(metavar="FILE", parser=_read_baseline, help="Show what changed since this saved JSON answer."),
+]
 
 
 @dataclass(frozen=True)
@@ -22,19 +39,55 @@ class OutputOptions:
     timeline: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = (
         None
     )
+    save: Annotated[Path | None, Option(metavar="FILE", help="Write the JSON, for a later --baseline.")] = (
+        None
+    )
+    baseline: BaselineOption = None
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Show every note, and the tables of where the time goes.")
+    ] = False
 
     def show(self, cost: "Cost") -> None:
+        from lcm.cost.export import json_text
+        from lcm.files import write_atomically
+        from lcm.report import page_html
+
+        changes = changes_since(self.baseline, cost)
+
+        def as_json() -> str:
+            return json_text(cost.to_dict() | ({"baseline": changes.to_dict()} if changes else {}))
+
+        files = [
+            (self.csv, cost.to_csv),
+            (self.html, lambda: page_html(cost, changes)),
+            (self.timeline, cost.to_timeline),
+            (self.save, lambda: f"{as_json()}\n"),
+        ]
+        for path, content in files:
+            if path is not None:
+                write_atomically(path, content().encode(errors="backslashreplace"))
+        if self.as_json:
+            typer.echo(as_json())
+            _warn(changes.warnings if changes else [])
+        else:
+            # typer.echo drops the styles if stdout is no terminal.
+            typer.echo(self._text(cost, changes), err=any(is_stdout(path) for path, _ in files))
+
+    def _text(self, cost: "Cost", changes: "ChangesSince | None") -> str:
+        from lcm.cost.change_summary import summarise_changes
         from lcm.cost.summary import summarise
 
-        files = [(self.csv, cost.to_csv), (self.html, cost.to_html), (self.timeline, cost.to_timeline)]
-        for path, write in files:
-            if path is not None:
-                write(path)
-        # typer.echo drops the styles if stdout is no terminal.
-        if self.as_json:
-            typer.echo(cost.to_json())
-        else:
-            typer.echo(summarise(cost).text(_bold), err=any(is_stdout(path) for path, _ in files))
+        parts = [summarise(cost).text(_bold, verbose=self.verbose, hint="--verbose")]
+        if changes:
+            parts.append(summarise_changes(changes, self.verbose).text(_bold))
+        return "\n\n".join(parts)
+
+
+def changes_since(baseline: "Baseline | None", cost: "Cost") -> "ChangesSince | None":
+    from lcm.cost.baseline import baseline_of
+    from lcm.cost.changes import ChangesSince
+
+    return ChangesSince(baseline, baseline_of(cost.to_dict())) if baseline else None
 
 
 def is_stdout(path: Path | None) -> bool:
@@ -42,6 +95,13 @@ def is_stdout(path: Path | None) -> bool:
     from lcm.files import descriptor_of
 
     return path is not None and descriptor_of(path) == 1
+
+
+def _warn(warnings: list[str]) -> None:
+    from lcm.text import printable
+
+    for warning in warnings:
+        print("Warning:", printable(warning), file=sys.stderr)
 
 
 def _bold(text: str) -> str:

@@ -1,6 +1,5 @@
 """The cost of a step, whether it was predicted, measured or read from a trace."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -11,6 +10,7 @@ from lcm.cost import export
 from lcm.cost.estimate import Estimate
 from lcm.cost.fit import FitVerdict, verdict_of
 from lcm.cost.ops import GroupCost, Key, OpCost, group_by
+from lcm.cost.question import StepDescription
 from lcm.cost.summary import summarise
 from lcm.cost.trace import TraceSummary
 from lcm.devices import DeviceSpec
@@ -66,12 +66,14 @@ class MemoryProfile:
     at_peak_bytes: Mapping[StorageKind | str, int]
     timeline_bytes: Deferred[Mapping[StorageKind | str, Sequence[int]]] = Deferred()
     """What is allocated while each op runs."""
+    at_peak_by_module_bytes: Deferred[Mapping[str, Mapping[str, int]] | None] = Deferred()
+    """The same split of the peak for each module, without its submodules. The largest comes first."""
 
     def __repr__(self) -> str:
         return f"MemoryProfile(peak_op={self.peak_op}, at_peak_bytes={self.at_peak_bytes})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryProfile, (self.peak_op, self.at_peak_bytes, self.timeline_bytes)
+        return MemoryProfile, tuple(getattr(self, each.name) for each in fields(self))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,6 +111,7 @@ class Cost:
     compile_mode: str | None = None
     """torch.compile's mode, such as "default"."""
     _op_count: int = 0
+    _question: Callable[[], StepDescription] | None = field(default=None, repr=False)
 
     @property
     def fits(self) -> bool | None:
@@ -136,6 +139,28 @@ class Cost:
     def memory(self) -> MemoryProfile | None:
         return self._memory() if self._memory else None
 
+    @cached_property
+    def question(self) -> StepDescription | None:
+        """What was asked: the weights, the batch and the mode. A profiler's trace does not tell."""
+        return self._question() if self._question else None
+
+    @property
+    def samples_per_s(self) -> Estimate | None:
+        return self._rate(self.batch_size and 1e3 * self.batch_size)
+
+    @property
+    def tokens_per_s(self) -> Estimate | None:
+        """None unless the program takes sequences of token ids."""
+        return self._rate(1e3 * (self.question.tokens or 0) if self.question else None)
+
+    @property
+    def mfu(self) -> Estimate | None:
+        """The model's matrix FLOPs, without recomputation, as a share of what the datasheet allows."""
+        return self._rate(self.question.ideal_time_ms if self.question else None)
+
+    def _rate(self, amount: float | None) -> Estimate | None:
+        return amount / self.time_ms if amount and self.time_ms and self.time_ms.value else None
+
     def group_by(self, key: Key, *, depth: int | None = None) -> dict[str, GroupCost]:
         """The ops summed by "module", "name", "kind" or "phase", costliest first.
 
@@ -147,9 +172,13 @@ class Cost:
         """What `to_json` writes, as lists and dicts."""
         return export.document(self, ops)
 
+    def to_text(self, *, verbose: bool = False) -> str:
+        """What `print` shows. With `verbose`, it has every reason and the tables of where the time goes."""
+        return summarise(self).text(verbose=verbose)
+
     def to_json(self, path: PathLike | None = None) -> str:
         """The JSON that `lcm predict --json` prints. Each `to_` method also writes to `path`, if given."""
-        return _written(json.dumps(self.to_dict(), indent=2), path)
+        return _written(export.json_text(self.to_dict()), path)
 
     def to_csv(self, path: PathLike | None = None) -> str:
         """One row for each op."""
@@ -171,7 +200,7 @@ class Cost:
         return _report().notebook_html(self)
 
     def __str__(self) -> str:
-        return summarise(self).text()
+        return self.to_text()
 
     def __repr__(self) -> str:
         totals = f"{duration(self.time_ms)}, peak {size(self.peak_memory_bytes)}"
@@ -180,7 +209,8 @@ class Cost:
     def __getstate__(self) -> dict[str, Any]:
         """A copy for another process takes the details along, since their makers cannot travel."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {**values, "ops": self.ops, "memory": self.memory, "_ops": tuple, "_memory": None}
+        details = {"ops": self.ops, "memory": self.memory, "question": self.question}
+        return {**values, **details, "_ops": tuple, "_memory": None, "_question": None}
 
 
 def _report() -> ModuleType:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
@@ -21,6 +22,7 @@ _TOTALS = (
     *("peak_memory_bytes", "reserved_memory_bytes", "capacity_bytes", "headroom_bytes", "fits"),
     *("uncertain", "reasons", "trace"),
     *("fit_verdict", "expandable_segments", "compiled", "compile_mode"),
+    *("question", "samples_per_s", "tokens_per_s", "mfu"),
 )
 _OP_FIELDS = tuple(field.name for field in fields(OpCost))
 _ESTIMATES = ("time_ms", "host_time_ms", "output_bytes", "workspace_bytes")
@@ -42,9 +44,14 @@ def document(cost: "Cost", ops: bool) -> dict[str, Any]:
         "peak_op": plain(memory.peak_op),
         "at_peak_bytes": plain(dict(memory.at_peak_bytes)),
     }
+    content["at_peak_by_module_bytes"] = memory and plain(memory.at_peak_by_module_bytes)
     if ops:
         content["ops"] = [{name: plain(getattr(op, name)) for name in _OP_FIELDS} for op in cost.ops]
     return content
+
+
+def json_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2)
 
 
 def rows(ops: Sequence[OpCost]) -> list[list[Any]]:

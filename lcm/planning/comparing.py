@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lcm.analytic.collectives import Network
+from lcm.analytic.description import tokens_of
 from lcm.cost import Cost, Estimate
 from lcm.cost.export import plain
 from lcm.devices import DeviceLike, DeviceSpec, resolve_device
@@ -15,7 +16,7 @@ from lcm.planning.arguments import check_count, split_options
 from lcm.planning.parallel.plan import MOST_DEVICES, Plan, PlanCost
 from lcm.planning.parallel.precision import TrainingStep, training_step
 from lcm.planning.parallel.search import Cluster, replica_kinds
-from lcm.planning.throughput import JobSize, per_second, tokens_of
+from lcm.planning.throughput import JobSize, per_second
 from lcm.predictor import Predictor
 from lcm.tracing.cuda.experts import has_experts
 

@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from lcm.analytic.description import describe_step
 from lcm.analytic.memory import context, replay
 from lcm.cost import Cost, Estimate, MemoryProfile, OpCost, Source
 from lcm.cost.cost import Bound, describe_node, headroom
@@ -99,6 +100,7 @@ def cost_from(
         expandable_segments=expandable,
         compiled=bool(graph.step.compile),
         compile_mode=graph.step.compile_mode,
+        _question=partial(describe_step, graph, device),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lcm import defaults
+from lcm.analytic.description import describe_step
 from lcm.analytic.memory import context, replay
 from lcm.analytic.work import work_of
 from lcm.cost import Cost, Estimate, OpCost
@@ -157,6 +158,7 @@ def cost_of(graph: Graph, record: Record, memory_limit_bytes: int | None = None,
         _memory=None if graph.step.compile else lambda: replay(graph, device, workspaces).profile(),
         compiled=bool(graph.step.compile),
         compile_mode=graph.step.compile_mode,
+        _question=lambda: describe_step(graph, device),
     )
 
 

@@ -1,14 +1,19 @@
 """A cost as HTML: a short view for notebooks, and a whole page that has no script and loads nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import lcm
 from lcm.cost import Cost, OpCost
+from lcm.cost.change_summary import summarise_changes
+from lcm.cost.changes import ChangesSince
+from lcm.cost.fit import fit_clause
 from lcm.cost.ops import GroupCost
-from lcm.cost.summary import TOP_LEVEL, Summary, summarise
+from lcm.cost.paths import TOP_LEVEL
+from lcm.cost.summary import LEADING_REASONS, Fact, Summary, more_notes, summarise
 from lcm.report.markup import Markup, table, tag
+from lcm.report.modules import memory_holders, module_tree
 from lcm.report.plots import memory_plot, roofline_plot, shapes_text
 from lcm.units import duration, percent, size
 
@@ -17,41 +22,78 @@ _HEAD = Markup(
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 _ROOFLINE_NOTE = "A larger circle takes more time. FLOPs outside matrix products are a rough count."
-_DEEPEST = 24
+_TREE_NOTE = "Open a module to see what is inside it. Layers that are alike share a row, which has their sum."
+_HOLDERS_NOTE = (
+    "A module holds its weights, their gradients and optimizer state, and the tensors that it made. "
+    f"The inputs and the temporaries of the loss and the optimizer count under {TOP_LEVEL}."
+)
+_ALARMS = {
+    "does not fit": "background:#b3261e;color:#fff",
+    "too close to call": "background:#f5c04a;color:#000",
+}
+"""They are set on the element, so that a notebook shows them too."""
 _WIDEST_ROWS = 10
 
 
 def notebook_html(cost: Cost) -> str:
-    """The view sets no colours, so that it suits both the light and the dark theme of a notebook."""
+    """Only an alarm sets colours, so that the view suits both the light and the dark theme of a notebook."""
     summary = summarise(cost)
     title = tag("p", tag("strong", summary.title))
-    return str(tag("div", title, _facts(summary), _tables(summary), _reasons(summary)))
+    facts = _facts([*summary.question, *summary.verdict])
+    return str(tag("div", title, _alarm(cost), facts, _tables(summary), _reasons(summary)))
 
 
-def page_html(cost: Cost) -> str:
+def page_html(cost: Cost, changes: ChangesSince | None = None) -> str:
     summary = summarise(cost)
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     made_by = f"lcm {lcm.__version__}" + (f", bundle {cost.bundle_hash}" if cost.bundle_hash else "")
     body = tag(
         "body",
         tag("h1", summary.title),
-        _facts(summary),
+        _alarm(cost),
+        _facts([*summary.question, *summary.verdict, *summary.details]),
         _reasons(summary),
-        _section("Where the time goes", "", _tables(summary) if summary.tables else None),
-        _section("Modules", "Open a module to see what is inside it.", _module_tree(cost.ops)),
+        _changes(changes) if changes else "",
         _section("Memory", _peak_note(cost), memory_plot(cost)),
+        _section("What holds the memory at the peak", _HOLDERS_NOTE, memory_holders(cost)),
+        _section("Where the time goes", "", _tables(summary) if summary.tables else None),
+        _section("Modules", _TREE_NOTE, module_tree(cost)),
         _section("Roofline", _ROOFLINE_NOTE, roofline_plot(cost)),
         _section("Where the uncertainty lies", "The ops with the widest intervals.", _widest(cost.ops)),
         tag("footer", f"Ranges are 90% intervals. Made by {made_by}."),
     )
-    head = tag("head", _HEAD, tag("title", summary.title), tag("style", style))
+    verdict = f"{cost.fit_verdict}: ".capitalize() if cost.fit_verdict in _ALARMS else ""
+    head = tag("head", _HEAD, tag("title", verdict + summary.title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _facts(summary: Summary) -> Markup:
+def _alarm(cost: Cost) -> Markup:
+    verdict, headroom = cost.fit_verdict, cost.headroom_bytes
+    if verdict not in _ALARMS or verdict is None or headroom is None:
+        return Markup()
+    words = f"In {size(cost.capacity_bytes)} of memory, the step {fit_clause(headroom)}."
+    if verdict == "does not fit":
+        words += " The times below are those that it would take with enough memory."
+    heading = tag("strong", verdict.capitalize(), style="display:block;font-size:1.8em")
+    style = f"{_ALARMS[verdict]};padding:0.7em 1em;margin:1em 0;border-radius:4px"
+    return tag("div", heading, words, role="alert", style=style)
+
+
+def _facts(facts: Sequence[Fact]) -> Markup:
     left = "text-align:left"
-    rows = (tag("tr", tag("th", key, style=left), tag("td", text, style=left)) for key, text in summary.facts)
+    rows = (
+        tag("tr", tag("th", key, style=left), tag("td", text, style=left), data_fact=key)
+        for key, text in facts
+    )
     return tag("table", tag("tbody", rows), class_="facts")
+
+
+def _changes(changes: ChangesSince) -> Markup:
+    summary = summarise_changes(changes)
+    parts = [_facts(summary.facts), *([table(summary.modules)] if summary.modules else [])]
+    if summary.warnings:
+        parts.append(tag("div", tag("strong", "Warnings"), _list(summary.warnings), class_="reasons"))
+    return _section(summary.title, "", tag("div", parts, class_="changes"))
 
 
 def _tables(summary: Summary) -> Markup:
@@ -62,8 +104,13 @@ def _tables(summary: Summary) -> Markup:
 def _reasons(summary: Summary) -> Markup:
     if not summary.reasons:
         return Markup()
-    items = (tag("li", reason) for reason in summary.reasons)
-    return tag("div", tag("strong", summary.reasons_title), tag("ul", items), class_="reasons")
+    leading, rest = summary.reasons[:LEADING_REASONS], summary.reasons[LEADING_REASONS:]
+    folded = tag("details", tag("summary", more_notes(len(rest))), _list(rest)) if rest else ""
+    return tag("div", tag("strong", summary.reasons_title), _list(leading), folded, class_="reasons")
+
+
+def _list(sentences: Sequence[str]) -> Markup:
+    return tag("ul", (tag("li", sentence) for sentence in sentences))
 
 
 def _section(heading: str, note: str, content: Markup | None) -> Markup:
@@ -78,43 +125,6 @@ def _peak_note(cost: Cost) -> str:
         if op.id == peak_op:
             return f"The peak comes in {op.name} (op {op.id:,}, {op.phase}) of {op.module or TOP_LEVEL}."
     return ""
-
-
-def _module_tree(ops: Sequence[OpCost]) -> Markup | None:
-    if not (whole_ms := float(GroupCost.of(ops).time_ms or 0)):
-        return None
-    header = tag(
-        "div", (tag("span", name) for name in ("module", "device time", "share", "calls", "outputs"))
-    )
-    return tag("div", header, _branches(ops, 0, whole_ms), class_="tree")
-
-
-def _branches(ops: Sequence[OpCost], depth: int, whole_ms: float) -> Iterator[Markup]:
-    """The modules at one level of the tree in the order that they run, then the level's own ops by name."""
-    modules, own = defaultdict(list), defaultdict(list)
-    for op in ops:
-        if op.module and depth < _DEEPEST and len(path := op.module.split(".")) > depth:
-            modules[path[depth]].append(op)
-        elif float(op.time_ms or 0):
-            own[op.name].append(op)
-    for name, members in modules.items():
-        group = GroupCost.of(members)
-        row = tag("summary", _cells(name, group, depth, whole_ms))
-        is_most = float(group.time_ms or 0) > whole_ms / 2
-        yield tag("details", row, _branches(members, depth + 1, whole_ms), open="" if is_most else None)
-    for name, members in own.items():
-        yield tag("div", _cells(name, GroupCost.of(members), depth, whole_ms), class_="op")
-
-
-def _cells(name: str, group: GroupCost, depth: int, whole_ms: float) -> list[Markup]:
-    share = float(group.time_ms or 0) / whole_ms
-    return [
-        tag("span", name, style=f"padding-left:{depth}em"),
-        tag("span", duration(group.time_ms)),
-        tag("span", percent(share), class_="share", style=f"--share:{share:.1%}"),
-        tag("span", f"{group.calls:,}"),
-        tag("span", size(group.output_bytes and group.output_bytes.value)),
-    ]
 
 
 def _widest(ops: Sequence[OpCost]) -> Markup | None:

@@ -9,12 +9,14 @@ from itertools import groupby
 import numpy as np
 
 from lcm.cost import Cost, OpCost
+from lcm.cost.summary import kind_text
 from lcm.devices import DeviceSpec
 from lcm.report.markup import Markup, tag
 from lcm.units import duration, significant, size
 
-_WIDTH, _HEIGHT = 900, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 76.0, 884.0, 24.0, 276.0
+_WIDTH, _HEIGHT = 900, 340
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76.0, 866.0, 34.0, 286.0
+"""The margins have room for the labels: half of "1,000,000" stands out on the right."""
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")
 _STACK = (
@@ -66,7 +68,7 @@ def memory_plot(cost: Cost) -> Markup | None:
     # Each column of pixels shows the fullest moment among its ops, so that no spike is lost.
     columns = np.array_split(np.arange(count), min(count, int(_RIGHT - _LEFT)))
     fullest = [(ops[0], ops[-1] + 1, ops[tops[-1, ops].argmax()]) for ops in columns]
-    colours = {kind: _colour(_STACK.index(kind) if kind in _STACK else len(_STACK)) for kind in kinds}
+    colours = {kind: colour_of(kind) for kind in kinds}
     areas: list[Markup] = []
     for kind, top in zip(kinds, tops, strict=True):
         steps = [(x(edge), y(top[shown])) for first, end, shown in fullest for edge in (first, end)]
@@ -80,8 +82,8 @@ def memory_plot(cost: Cost) -> Markup | None:
         _text(f"peak, {size(peak)}", at, _TOP - 10, "start" if at < _WIDTH / 2 else "end"),
     ]
     if (capacity := cost.capacity_bytes) and capacity < y.high:
-        marks.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(capacity), y2=y(capacity), class_="rule"))
-        marks.append(_text(f"all there is, {size(capacity)}", _LEFT + 6, y(capacity) - 5, "start", "strong"))
+        marks.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(capacity), y2=y(capacity), class_="limit"))
+        marks.append(_text(f"all there is, {size(capacity)}", _LEFT + 6, y(capacity) - 5, "start", "limit"))
     x_ticks = list(_phase_ticks(cost.ops, x))
     return _figure("Memory by kind", [*areas, *marks], x_ticks, y_ticks, ("ops, in order", ""), colours)
 
@@ -106,14 +108,29 @@ def roofline_plot(cost: Cost) -> Markup | None:
     for rate, names in roofs.items():
         corners = [(x.low, x.low * tb_s), (rate / tb_s, rate), (x.high, rate)]
         shapes.append(tag("polyline", points=_points((x(a), y(b)) for a, b in corners), class_="rule"))
-        label_y = y(rate) + (-5 if rate == max(roofs) else 14)
-        shapes.append(_text(f"{', '.join(names)}: {significant(rate)}", _RIGHT - 4, label_y, "end"))
+        shift, style = (4, "below") if rate == min(roofs) < max(roofs) else (-3, None)
+        shapes.append(
+            _text(f"{', '.join(names)}: {significant(rate)}", _RIGHT - 4, y(rate) + shift, "end", style)
+        )
     colours = {kind: _colour(n) for n, kind in enumerate(dict.fromkeys(key[1] for key, _ in shown))}
     for ((name, kind, inputs, *_), ms), (intensity, rate) in zip(shown, points, strict=True):
         tip = tag("title", f"{name} {shapes_text(inputs)}: {duration(sum(ms))} in {len(ms):,} calls")
         radius = 2.5 + 11 * math.sqrt(sum(ms) / longest_ms)
         shapes.append(tag("circle", tip, cx=x(intensity), cy=y(rate), r=radius, fill=colours[kind]))
     return _figure("Roofline", shapes, x.decades(), y.decades(), ("FLOPs a byte", "TFLOP/s"), colours)
+
+
+def colour_of(kind: str) -> str:
+    """Of a kind of memory."""
+    return _colour(_STACK.index(kind) if kind in _STACK else len(_STACK))
+
+
+def legend(colours: dict[str, str]) -> Markup:
+    keys = (
+        tag("span", tag("i", style=f"background:{colour}"), kind_text(name))
+        for name, colour in colours.items()
+    )
+    return tag("figcaption", keys)
 
 
 def shapes_text(shapes: Sequence[Sequence[int]]) -> str:
@@ -158,20 +175,16 @@ def _figure(
 ) -> Markup:
     frame = [
         _text(axis_names[0], (_LEFT + _RIGHT) / 2, _HEIGHT - 6.0),
-        _text(axis_names[1], _LEFT - 6, 10.0, "end"),
+        _text(axis_names[1], _LEFT - 6, _TOP - 16, "end"),
     ]
     for at, label in y_ticks:
         frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=at, y2=at, class_="grid"))
         frame.append(_text(label, _LEFT - 6, at + 4, "end"))
     for at, label in x_ticks:
         frame.append(tag("line", x1=at, x2=at, y1=_TOP, y2=_BOTTOM + 5, class_="grid"))
-        frame.append(_text(label, at, _BOTTOM + 18))
-    keys = (
-        tag("span", tag("i", style=f"background:{colour}"), name.replace("_", " "))
-        for name, colour in colours.items()
-    )
+        frame.append(_text(label, at, _BOTTOM + 8, style="below"))
     plot = tag("svg", frame, shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", plot, tag("figcaption", keys))
+    return tag("figure", plot, legend(colours))
 
 
 def _text(text: str, x: float, y: float, anchor: str = "middle", style: str | None = None) -> Markup:

@@ -8,27 +8,54 @@ import pytest
 
 from lcm import Cost, Estimate, LcmError
 from lcm.cost.cost import headroom
+from lcm.cost.question import StepDescription
 from tests.samples import GIB, HOSTILE_NAMES, about, sample_cost
 
 
-def test_the_table_leads_with_time_throughput_bound_and_memory():
-    lines = [" ".join(line.split()) for line in str(sample_cost()).splitlines()]
-    assert lines[:5] == [
+def lines_of(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_text_leads_with_the_question_and_then_the_verdict():
+    question = StepDescription(
+        "training",
+        {"bfloat16": 7 * 10**9},
+        batch_size=21,
+        sequence_tokens=100,
+        tokens=2100,
+        ideal_time_ms=4.2,
+    )
+    assert lines_of(str(sample_cost(_question=lambda: question, compiled=False))) == [
         "net on NVIDIA H100 80GB HBM3",
+        "model 7.00B weights in bf16",
+        "step training, batch 21 of 100 tokens, no optimizer, eager",
+        "fits yes, with 70.0 GiB to spare",
         "time 10.5 ms (9.45 to 11.6), predicted",
-        "throughput 2,000 samples/s at batch 21",
+        "throughput 200,000 tokens/s (182,000 to 222,000), MFU 40%",
         "bound by compute",
         "peak memory 4.00 GiB (3.60 to 4.40), 5% of 79.2 GiB",
+        "at the peak activation 3.00 GiB, parameter 1.00 GiB",
+        "top phases forward 50%, backward 50%",
+        "top modules body.0 50%, body.1 30%, (top level) 20%",
+        "top ops aten.mm 70%, aten.sum 20%, aten.relu 10%",
     ]
-    assert "fits yes, with 70.0 GiB to spare" in lines
-    assert "body.0 5.00 ms 50% 2" in lines
-    assert "aten.mm 7.00 ms 70% 2" in lines
+
+
+def test_the_verbose_text_has_the_tables():
+    assert set(lines_of(sample_cost().to_text(verbose=True))) >= {
+        "throughput 2,000 samples/s (1,820 to 2,220)",
+        "reserved 5.00 GiB (4.50 to 5.50)",
+        "body.0 5.00 ms 50% 2",
+        "aten.mm 7.00 ms 70% 2",
+    }
 
 
 def test_the_like_parts_of_many_numbered_blocks_are_shown_together():
     mm, relu = sample_cost().ops[:2]
     parts = [(f"model.layers.{n}.{name}", op) for n in range(20) for name, op in (("mlp", mm), ("act", relu))]
-    text = str(sample_cost(_ops=lambda: [replace(op, module=module) for module, op in parts]))
+    text = sample_cost(_ops=lambda: [replace(op, module=module) for module, op in parts]).to_text(
+        verbose=True
+    )
     assert "model.layers.*.mlp 80.0 ms 80% 20" in " ".join(text.split())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -162,7 +163,8 @@ def test_an_opaque_op_has_a_lower_bound_and_no_upper_one():
     answer = cost(twice, meta(N, N))
     for time_ms in (answer.time_ms, answer.device_time_ms, answer.ops[0].time_ms):
         assert time_ms.low == pytest.approx(2 * 256 * MIB / 3350e6, rel=0.01) and time_ms.high == math.inf
-    assert answer.uncertain and "unknown above" in str(answer) and "nan" not in answer.to_html()
+    assert answer.uncertain and "unknown above" in str(answer)
+    assert not re.search(r"\bnan", answer.to_html())
     assert strict(answer.to_json())["time_ms"]["high"] is None and strict(answer.to_timeline())
 
 

@@ -66,7 +66,7 @@ def test_an_unknown_mode_is_refused(mode):
 def test_the_answer_says_how_the_step_runs(compile, mode, words):
     cost = predict(model(), compile=compile)
     assert (cost.to_dict()["compiled"], cost.to_dict()["compile_mode"]) == (bool(mode), mode)
-    assert f"runs {words} " in " ".join(str(cost).split()) and f">{words}<" in cost.to_html()
+    assert f", {words}\n" in str(cost) and f", {words}<" in cost.to_html()
 
 
 def test_a_wrapped_program_brings_its_mode():

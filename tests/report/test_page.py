@@ -1,11 +1,19 @@
+import json
 import os
 import shutil
 import subprocess
+from collections import OrderedDict
 from html.parser import HTMLParser
 
 import pytest
+import torch
+from torch import nn
 
-from tests.samples import HOSTILE_NAMES, sample_cost
+import lcm
+from lcm import Estimate
+from lcm.report.modules import memory_holders, module_tree
+from lcm.units import duration, size
+from tests.samples import GIB, HOSTILE_NAMES, sample_cost
 
 
 class Document(HTMLParser):
@@ -49,31 +57,97 @@ def test_a_name_stays_text_in_the_notebook_view():
     assert {"=1+1", "<b>bold</b>", "10.5 ms (9.45 to 11.6), predicted"} <= set(view.texts)
 
 
-def test_in_a_browser_the_page_draws_and_a_name_stays_text(tmp_path):
-    browser = next(
-        filter(None, map(shutil.which, ["chromium-headless-shell", "chromium", "google-chrome"])), None
-    )
-    if browser is None:
+@pytest.mark.parametrize(
+    ("spare_gib", "alarm"),
+    [((1, 2, 3), None), ((-1, 1, 2), "Too close to call"), ((-3, -2, -1), "Does not fit")],
+)
+def test_a_step_that_may_not_fit_raises_an_alarm_before_any_figure(spare_gib, alarm):
+    low, value, high = (GIB * each for each in spare_gib)
+    cost = sample_cost(headroom_bytes=Estimate(value, low, high, "predicted"))
+    for html in (cost.to_html(), cost._repr_html_()):
+        texts = Document(html).texts
+        assert ('role="alert"' in html) is bool(alarm)
+        assert not alarm or texts.index(alarm) < texts.index("time")
+    assert not alarm or f"<title>{alarm}: net" in cost.to_html()
+
+
+def test_all_but_two_reasons_are_folded():
+    html = sample_cost(reasons=("One.", "Two.", "Three.", "It does not fit: so.")).to_html()
+    assert "<li>It does not fit: so.</li><li>One.</li></ul><details><summary>2 more notes" in html
+
+
+@pytest.fixture(scope="module")
+def too_large():
+    """Twelve equal blocks, and a wider one."""
+    with torch.device("meta"):
+        widths = [2048] * 12 + [8192]
+        blocks = (nn.Sequential(nn.Linear(512, n), nn.GELU(), nn.Linear(n, 512)) for n in widths)
+        model, x = nn.Sequential(OrderedDict(layers=nn.Sequential(*blocks))), torch.empty(2**19, 512)
+    return lcm.predict(model, (x,), device="t4", train=True, loss=torch.mean, optimizer="adamw")
+
+
+def test_equal_layers_share_a_row_and_an_odd_one_keeps_its_own(too_large):
+    texts = Document(module_tree(too_large)).texts
+    assert texts[texts.index("[0-11]") + 1] == " \N{MULTIPLICATION SIGN}12"
+    assert "12" in texts and texts.count("aten.gelu") == 2
+    groups = too_large.group_by("module", depth=2)
+    assert texts[texts.index("[0-11]") + 2] == duration(sum(groups[f"layers.{n}"].time_ms for n in range(12)))
+
+
+def test_the_page_names_the_modules_that_hold_the_peak(too_large):
+    held = too_large.memory.at_peak_by_module_bytes
+    widest = sum(sum(kinds.values()) for path, kinds in held.items() if path.startswith("layers.12."))
+    assert Document(memory_holders(too_large)).texts[:2] == ["layers.12", size(widest)]
+
+
+@pytest.fixture
+def browse(tmp_path):
+    """Opens a page in a window of some width, and gives what it then holds and a screenshot's path."""
+    names = ["chromium-headless-shell", "chromium", "google-chrome"]
+    if (browser := next(filter(None, map(shutil.which, names)), None)) is None:
         pytest.skip("needs Chromium on PATH")
     page, screenshot = tmp_path / "report.html", tmp_path / "report.png"
-    hostile_cost().to_html(page)
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += [
-        "--disable-background-networking",
-        "--disable-component-update",
-        f"--user-data-dir={tmp_path}/profile",
-    ]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += [f"--user-data-dir={tmp_path}/profile", f"--screenshot={screenshot}", "--dump-dom"]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [
-        browser,
-        *flags,
-        "--window-size=1100,1800",
-        f"--screenshot={screenshot}",
-        "--dump-dom",
-        page.as_uri(),
-    ]
-    shown = Document(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
 
+    def opened(html, width):
+        page.write_text(html, encoding="utf-8")
+        command = [browser, *flags, f"--window-size={width},1800", page.as_uri()]
+        shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+        return Document(shown.stdout), screenshot
+
+    return opened
+
+
+# A section scrolls, and so cuts off whatever stands out of it.
+MEASURING = """<script>
+const clipped = [...document.querySelectorAll("svg text")].filter(text => {
+  const own = text.getBoundingClientRect(), frame = text.closest("section").getBoundingClientRect();
+  return own.left < frame.left || own.right > frame.right || own.top < frame.top || own.bottom > frame.bottom;
+});
+const root = document.documentElement;
+document.body.append(JSON.stringify({
+  clipped: clipped.map(text => text.textContent),
+  overflows: root.scrollWidth > root.clientWidth,
+  alarm_end: document.querySelector("[role=alert]").getBoundingClientRect().bottom,
+}));
+</script></body>"""
+
+
+@pytest.mark.parametrize("width", [1100, 500])
+def test_in_a_browser_no_label_is_clipped_and_the_alarm_is_on_the_first_screen(browse, too_large, width):
+    html = too_large.to_html().replace("default-src 'none';", "").replace("</body>", MEASURING)
+    shown, _ = browse(html, width)
+    found = json.loads(next(text for text in shown.texts if text.startswith('{"clipped"')))
+    assert "TFLOP/s" in shown.texts
+    assert (found["clipped"], found["overflows"]) == ([], False)
+    assert 0 < found["alarm_end"] < 300
+
+
+def test_in_a_browser_the_page_draws_and_a_name_stays_text(browse):
+    shown, screenshot = browse(hostile_cost().to_html(), 1100)
     assert not {"script", "img", "b"} & set(shown.tags)
     assert {"=1+1", HOSTILE_NAMES[2], "</title><script> on NVIDIA H100 80GB HBM3"} <= set(shown.texts)
     pixels = pytest.importorskip("PIL.Image").open(screenshot).convert("RGB")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lcm.analytic import timeline
 from lcm.analytic.collectives import Network
+from lcm.analytic.description import ideal_ms, tokens_of
 from lcm.analytic.memory import context
 from lcm.cost import Cost, Estimate
 from lcm.cost.cost import headroom
@@ -22,7 +23,7 @@ from lcm.planning.parallel.precision import TrainingStep
 from lcm.planning.parallel.schedule import PlanTimer
 from lcm.planning.parallel.slowdowns import FITTED, Slowdowns, attention_ms
 from lcm.planning.parallel.tensor_parallel import TensorParallel
-from lcm.planning.throughput import JobSize, ideal_ms, over, per_second, tokens_of
+from lcm.planning.throughput import JobSize, over, per_second
 from lcm.predictor import Predictor
 from lcm.units import percent
 
