@@ -54,6 +54,8 @@ BENCHMARKS = {
     "runs": "runs.py $RECORDING --stored data/runs/h100.parquet",
     "scaling": "scaling.py",
     "search": "search.py",
+    "serving": "serving.py $LCM_PUBLIC_DATA/aiconfigurator",
+    "serving_speed": "serving_speed.py $LCM_PUBLIC_DATA/aiconfigurator/configs",
     "speed": "speed.py",
     "store_scaling": "store_scaling.py",
     "trace_scaling": "trace_scaling.py",

@@ -90,7 +90,7 @@ def command(
     from lcm.report.serving import serving_html
 
     specs = resolve_devices(names)
-    searches = (ttft_ms, tpot_ms) != (None, None) or max(map(len, (specs, counts, formats))) > 1
+    searches = (ttft_ms, tpot_ms) != (None, None) or max(len(specs), len(counts), len(formats)) > 1
     if searches and (concurrency, rate) != (None, None):
         flag = "--rate" if concurrency is None else "--concurrency"
         raise LcmError(
@@ -98,7 +98,7 @@ def command(
             "name one device, count and format, and no targets."
         )
     predicting = PredictorOptions(memory_limit_gib=memory_limit_gib, store=store, bundle=bundle)
-    shared = server.arguments() | {"predictor": predicting.predictor(specs[0])}
+    shared: dict[str, Any] = server.arguments() | {"predictor": predicting.predictor(specs[0])}
     answer: planning.ServingCost | planning.ServingSearch
     with redirect_stdout(sys.stderr):
         if searches:

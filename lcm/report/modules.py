@@ -9,8 +9,9 @@ from lcm.cost import Cost, OpCost
 from lcm.cost.ops import GroupCost
 from lcm.cost.paths import TOP_LEVEL, cut, main_paths, numbers_text
 from lcm.cost.summary import kind_text
+from lcm.report.figures import legend
 from lcm.report.markup import Markup, tag
-from lcm.report.plots import colour_of, legend
+from lcm.report.plots import colour_of
 from lcm.units import duration, percent, size
 
 _DEEPEST = 24

@@ -2,36 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
-import lcm
 from lcm.cost import Cost, OpCost
 from lcm.cost.change_summary import summarise_changes
 from lcm.cost.changes import ChangesSince
 from lcm.cost.fit import fit_clause
 from lcm.cost.ops import GroupCost
 from lcm.cost.paths import TOP_LEVEL
-from lcm.cost.summary import LEADING_REASONS, Fact, Summary, more_notes, summarise
+from lcm.cost.summary import Summary, summarise
+from lcm.report.layout import ALARMS, alarm, bullets, document, fact_table, notes_box, section
 from lcm.report.markup import Markup, table, tag
 from lcm.report.modules import memory_holders, module_tree
 from lcm.report.plots import memory_plot, roofline_plot, shapes_text
 from lcm.units import duration, percent, size
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
 _ROOFLINE_NOTE = "A larger circle takes more time. FLOPs outside matrix products are a rough count."
 _TREE_NOTE = "Open a module to see what is inside it. Layers that are alike share a row, which has their sum."
 _HOLDERS_NOTE = (
     "A module holds its weights, their gradients and optimizer state, and the tensors that it made. "
     f"The inputs and the temporaries of the loss and the optimizer count under {TOP_LEVEL}."
 )
-_ALARMS = {
-    "does not fit": "background:#b3261e;color:#fff",
-    "too close to call": "background:#f5c04a;color:#000",
-}
-"""They are set on the element, so that a notebook shows them too."""
 _WIDEST_ROWS = 10
 
 
@@ -39,84 +29,52 @@ def notebook_html(cost: Cost) -> str:
     """Only an alarm sets colours, so that the view suits both the light and the dark theme of a notebook."""
     summary = summarise(cost)
     title = tag("p", tag("strong", summary.title))
-    facts = _facts([*summary.question, *summary.verdict])
-    return str(tag("div", title, _alarm(cost), facts, _tables(summary), _reasons(summary)))
+    facts = fact_table([*summary.question, *summary.verdict])
+    reasons = notes_box(summary.reasons_title, summary.reasons)
+    return str(tag("div", title, _alarm(cost), facts, _tables(summary), reasons))
 
 
 def page_html(cost: Cost, changes: ChangesSince | None = None) -> str:
     summary = summarise(cost)
-    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
-    made_by = f"lcm {lcm.__version__}" + (f", bundle {cost.bundle_hash}" if cost.bundle_hash else "")
-    body = tag(
-        "body",
+    verdict = f"{cost.fit_verdict}: ".capitalize() if cost.fit_verdict in ALARMS else ""
+    return document(
+        verdict + summary.title,
         tag("h1", summary.title),
         _alarm(cost),
-        _facts([*summary.question, *summary.verdict, *summary.details]),
-        _reasons(summary),
+        fact_table([*summary.question, *summary.verdict, *summary.details]),
+        notes_box(summary.reasons_title, summary.reasons),
         _changes(changes) if changes else "",
-        _section("Memory", _peak_note(cost), memory_plot(cost)),
-        _section("What holds the memory at the peak", _HOLDERS_NOTE, memory_holders(cost)),
-        _section("Where the time goes", "", _tables(summary) if summary.tables else None),
-        _section("Modules", _TREE_NOTE, module_tree(cost)),
-        _section("Roofline", _ROOFLINE_NOTE, roofline_plot(cost)),
-        _section("Where the uncertainty lies", "The ops with the widest intervals.", _widest(cost.ops)),
-        tag("footer", f"Ranges are 90% intervals. Made by {made_by}."),
+        section("Memory", _peak_note(cost), memory_plot(cost)),
+        section("What holds the memory at the peak", _HOLDERS_NOTE, memory_holders(cost)),
+        section("Where the time goes", "", _tables(summary) if summary.tables else None),
+        section("Modules", _TREE_NOTE, module_tree(cost)),
+        section("Roofline", _ROOFLINE_NOTE, roofline_plot(cost)),
+        section("Where the uncertainty lies", "The ops with the widest intervals.", _widest(cost.ops)),
+        bundle_hash=cost.bundle_hash,
     )
-    verdict = f"{cost.fit_verdict}: ".capitalize() if cost.fit_verdict in _ALARMS else ""
-    head = tag("head", _HEAD, tag("title", verdict + summary.title), tag("style", style))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _alarm(cost: Cost) -> Markup:
     verdict, headroom = cost.fit_verdict, cost.headroom_bytes
-    if verdict not in _ALARMS or verdict is None or headroom is None:
+    if verdict not in ALARMS or verdict is None or headroom is None:
         return Markup()
     words = f"In {size(cost.capacity_bytes)} of memory, the step {fit_clause(headroom)}."
     if verdict == "does not fit":
         words += " The times below are those that it would take with enough memory."
-    heading = tag("strong", verdict.capitalize(), style="display:block;font-size:1.8em")
-    style = f"{_ALARMS[verdict]};padding:0.7em 1em;margin:1em 0;border-radius:4px"
-    return tag("div", heading, words, role="alert", style=style)
-
-
-def _facts(facts: Sequence[Fact]) -> Markup:
-    left = "text-align:left"
-    rows = (
-        tag("tr", tag("th", key, style=left), tag("td", text, style=left), data_fact=key)
-        for key, text in facts
-    )
-    return tag("table", tag("tbody", rows), class_="facts")
+    return alarm(verdict, words)
 
 
 def _changes(changes: ChangesSince) -> Markup:
     summary = summarise_changes(changes)
-    parts = [_facts(summary.facts), *([table(summary.modules)] if summary.modules else [])]
+    parts = [fact_table(summary.facts), *([table(summary.modules)] if summary.modules else [])]
     if summary.warnings:
-        parts.append(tag("div", tag("strong", "Warnings"), _list(summary.warnings), class_="reasons"))
-    return _section(summary.title, "", tag("div", parts, class_="changes"))
+        parts.append(tag("div", tag("strong", "Warnings"), bullets(summary.warnings), class_="reasons"))
+    return section(summary.title, "", tag("div", parts, class_="changes"))
 
 
 def _tables(summary: Summary) -> Markup:
     side_by_side = "display:flex;flex-wrap:wrap;gap:2em;align-items:start"
     return tag("div", map(table, summary.tables), style=side_by_side)
-
-
-def _reasons(summary: Summary) -> Markup:
-    if not summary.reasons:
-        return Markup()
-    leading, rest = summary.reasons[:LEADING_REASONS], summary.reasons[LEADING_REASONS:]
-    folded = tag("details", tag("summary", more_notes(len(rest))), _list(rest)) if rest else ""
-    return tag("div", tag("strong", summary.reasons_title), _list(leading), folded, class_="reasons")
-
-
-def _list(sentences: Sequence[str]) -> Markup:
-    return tag("ul", (tag("li", sentence) for sentence in sentences))
-
-
-def _section(heading: str, note: str, content: Markup | None) -> Markup:
-    if content is None:
-        return Markup()
-    return tag("section", tag("h2", heading), tag("p", note) if note else "", content)
 
 
 def _peak_note(cost: Cost) -> str:

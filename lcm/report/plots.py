@@ -1,24 +1,29 @@
-"""The page's two plots, written as SVG so that they have tooltips and take their colours from its theme."""
+"""The plots of a cost: its memory over the step, and its ops on the roofline."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 
 from lcm.cost import Cost, OpCost
-from lcm.cost.summary import kind_text
 from lcm.devices import DeviceSpec
+from lcm.report.figures import (
+    BOTTOM,
+    LEFT,
+    RIGHT,
+    TOP,
+    WIDTH,
+    PlotAxis,
+    figure,
+    label_at,
+    nth_colour,
+    outline_of,
+)
 from lcm.report.markup import Markup, tag
 from lcm.units import duration, significant, size
 
-_WIDTH, _HEIGHT = 900, 340
-_LEFT, _RIGHT, _TOP, _BOTTOM = 76.0, 866.0, 34.0, 286.0
-"""The margins have room for the labels: half of "1,000,000" stands out on the right."""
-# Okabe and Ito's palette, which people with colour blindness can tell apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")
 _STACK = (
     "parameter",
     "buffer",
@@ -34,28 +39,6 @@ _LEAST_SHOWN = 0.002
 """The roofline omits ops under this share of the costliest op's time. They would only stretch its axes."""
 
 
-@dataclass(frozen=True)
-class _Axis:
-    low: float
-    high: float
-    start: float
-    end: float
-    log: bool = False
-
-    def __call__(self, value: float) -> float:
-        low, high, value = (math.log(n) if self.log else n for n in (self.low, self.high, value))
-        return self.start + (self.end - self.start) * (value - low) / (high - low)
-
-    @classmethod
-    def of_decades(cls, values: Sequence[float], start: float, end: float) -> "_Axis":
-        low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
-        return cls(10.0**low, 10.0**high, start, end, log=True)
-
-    def decades(self) -> list[tuple[float, str]]:
-        powers = range(round(math.log10(self.low)), round(math.log10(self.high)) + 1)
-        return [(self(10.0**power), significant(10.0**power, 1)) for power in powers]
-
-
 def memory_plot(cost: Cost) -> Markup | None:
     """What is allocated while each op runs, stacked by kind."""
     timeline = cost.memory.timeline_bytes if cost.memory else {}
@@ -64,28 +47,28 @@ def memory_plot(cost: Cost) -> Markup | None:
         return None
     tops = np.cumsum([timeline[kind] for kind in kinds], axis=0, dtype=float)
     count, peak_at, peak = tops.shape[1], int(tops[-1].argmax()), tops[-1].max()
-    x, y = _Axis(0, count, _LEFT, _RIGHT), _Axis(0, peak * 1.05, _BOTTOM, _TOP)
+    x, y = PlotAxis(0, count, LEFT, RIGHT), PlotAxis(0, peak * 1.05, BOTTOM, TOP)
     # Each column of pixels shows the fullest moment among its ops, so that no spike is lost.
-    columns = np.array_split(np.arange(count), min(count, int(_RIGHT - _LEFT)))
+    columns = np.array_split(np.arange(count), min(count, int(RIGHT - LEFT)))
     fullest = [(ops[0], ops[-1] + 1, ops[tops[-1, ops].argmax()]) for ops in columns]
     colours = {kind: colour_of(kind) for kind in kinds}
     areas: list[Markup] = []
     for kind, top in zip(kinds, tops, strict=True):
         steps = [(x(edge), y(top[shown])) for first, end, shown in fullest for edge in (first, end)]
-        outline = _points([(_LEFT, _BOTTOM), *steps, (_RIGHT, _BOTTOM)])
+        outline = outline_of([(LEFT, BOTTOM), *steps, (RIGHT, BOTTOM)])
         areas.insert(0, tag("polygon", tag("title", kind), points=outline, fill=colours[kind]))
     unit = 2.0 ** math.floor(math.log2(max(peak / 3, 1)))
     y_ticks = [(y(n * unit), size(n * unit)) for n in range(int(peak / unit) + 1)]
     at = x(peak_at + 0.5)
     marks = [
-        tag("line", x1=at, x2=at, y1=_TOP - 6, y2=y(peak), class_="rule"),
-        _text(f"peak, {size(peak)}", at, _TOP - 10, "start" if at < _WIDTH / 2 else "end"),
+        tag("line", x1=at, x2=at, y1=TOP - 6, y2=y(peak), class_="rule"),
+        label_at(f"peak, {size(peak)}", at, TOP - 10, "start" if at < WIDTH / 2 else "end"),
     ]
     if (capacity := cost.capacity_bytes) and capacity < y.high:
-        marks.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(capacity), y2=y(capacity), class_="limit"))
-        marks.append(_text(f"all there is, {size(capacity)}", _LEFT + 6, y(capacity) - 5, "start", "limit"))
+        marks.append(tag("line", x1=LEFT, x2=RIGHT, y1=y(capacity), y2=y(capacity), class_="limit"))
+        marks.append(label_at(f"all there is, {size(capacity)}", LEFT + 6, y(capacity) - 5, "start", "limit"))
     x_ticks = list(_phase_ticks(cost.ops, x))
-    return _figure("Memory by kind", [*areas, *marks], x_ticks, y_ticks, ("ops, in order", ""), colours)
+    return figure("Memory by kind", [*areas, *marks], x_ticks, y_ticks, ("ops, in order", ""), colours)
 
 
 def roofline_plot(cost: Cost) -> Markup | None:
@@ -102,35 +85,27 @@ def roofline_plot(cost: Cost) -> Markup | None:
     points = [(flops / moved, flops * len(ms) / sum(ms) / 1e9) for (*_, flops, moved), ms in shown]
     roofs = _roofs(cost.device, {op.dtype for op in cost.ops if op.flops})
     tb_s = cost.device.memory_bandwidth_gb_s / 1e3
-    x = _Axis.of_decades([*(p[0] for p in points), *(rate / tb_s for rate in roofs)], _LEFT, _RIGHT)
-    y = _Axis.of_decades([*(p[1] for p in points), *roofs, x.low * tb_s], _BOTTOM, _TOP)
+    x = PlotAxis.of_decades([*(p[0] for p in points), *(rate / tb_s for rate in roofs)], LEFT, RIGHT)
+    y = PlotAxis.of_decades([*(p[1] for p in points), *roofs, x.low * tb_s], BOTTOM, TOP)
     shapes = []
     for rate, names in roofs.items():
         corners = [(x.low, x.low * tb_s), (rate / tb_s, rate), (x.high, rate)]
-        shapes.append(tag("polyline", points=_points((x(a), y(b)) for a, b in corners), class_="rule"))
+        shapes.append(tag("polyline", points=outline_of((x(a), y(b)) for a, b in corners), class_="rule"))
         shift, style = (4, "below") if rate == min(roofs) < max(roofs) else (-3, None)
         shapes.append(
-            _text(f"{', '.join(names)}: {significant(rate)}", _RIGHT - 4, y(rate) + shift, "end", style)
+            label_at(f"{', '.join(names)}: {significant(rate)}", RIGHT - 4, y(rate) + shift, "end", style)
         )
-    colours = {kind: _colour(n) for n, kind in enumerate(dict.fromkeys(key[1] for key, _ in shown))}
+    colours = {kind: nth_colour(n) for n, kind in enumerate(dict.fromkeys(key[1] for key, _ in shown))}
     for ((name, kind, inputs, *_), ms), (intensity, rate) in zip(shown, points, strict=True):
         tip = tag("title", f"{name} {shapes_text(inputs)}: {duration(sum(ms))} in {len(ms):,} calls")
         radius = 2.5 + 11 * math.sqrt(sum(ms) / longest_ms)
         shapes.append(tag("circle", tip, cx=x(intensity), cy=y(rate), r=radius, fill=colours[kind]))
-    return _figure("Roofline", shapes, x.decades(), y.decades(), ("FLOPs a byte", "TFLOP/s"), colours)
+    return figure("Roofline", shapes, x.decades(), y.decades(), ("FLOPs a byte", "TFLOP/s"), colours)
 
 
 def colour_of(kind: str) -> str:
     """Of a kind of memory."""
-    return _colour(_STACK.index(kind) if kind in _STACK else len(_STACK))
-
-
-def legend(colours: dict[str, str]) -> Markup:
-    keys = (
-        tag("span", tag("i", style=f"background:{colour}"), kind_text(name))
-        for name, colour in colours.items()
-    )
-    return tag("figcaption", keys)
+    return nth_colour(_STACK.index(kind) if kind in _STACK else len(_STACK))
 
 
 def shapes_text(shapes: Sequence[Sequence[int]]) -> str:
@@ -156,44 +131,10 @@ def _roofs(device: DeviceSpec, dtypes: set[str | None]) -> dict[float, list[str]
     return roofs
 
 
-def _phase_ticks(ops: Sequence[OpCost], x: _Axis) -> Iterator[tuple[float, str]]:
+def _phase_ticks(ops: Sequence[OpCost], x: PlotAxis) -> Iterator[tuple[float, str]]:
     start = 0
     for phase, members in groupby(op.phase for op in ops):
         count = len(list(members))
         if count > len(ops) / 16:
             yield x(start), phase
         start += count
-
-
-def _figure(
-    title: str,
-    shapes: list[Markup],
-    x_ticks: list[tuple[float, str]],
-    y_ticks: list[tuple[float, str]],
-    axis_names: tuple[str, str],
-    colours: dict[str, str],
-) -> Markup:
-    frame = [
-        _text(axis_names[0], (_LEFT + _RIGHT) / 2, _HEIGHT - 6.0),
-        _text(axis_names[1], _LEFT - 6, _TOP - 16, "end"),
-    ]
-    for at, label in y_ticks:
-        frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=at, y2=at, class_="grid"))
-        frame.append(_text(label, _LEFT - 6, at + 4, "end"))
-    for at, label in x_ticks:
-        frame.append(tag("line", x1=at, x2=at, y1=_TOP, y2=_BOTTOM + 5, class_="grid"))
-        frame.append(_text(label, at, _BOTTOM + 8, style="below"))
-    plot = tag("svg", frame, shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", plot, legend(colours))
-
-
-def _text(text: str, x: float, y: float, anchor: str = "middle", style: str | None = None) -> Markup:
-    return tag("text", text, x=x, y=y, text_anchor=anchor, class_=style)
-
-
-def _points(points: Iterable[tuple[float, float]]) -> str:
-    return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-
-
-def _colour(index: int) -> str:
-    return _COLOURS[min(index, len(_COLOURS) - 1)]

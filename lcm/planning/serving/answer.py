@@ -8,6 +8,7 @@ from typing import Any
 
 from lcm.cost import Cost, Estimate
 from lcm.cost.export import plain
+from lcm.cost.summary import LEADING_REASONS, more_notes
 from lcm.devices import DeviceSpec
 from lcm.planning.serving.engines import TITLES
 from lcm.text import notes, printable, table
@@ -15,7 +16,6 @@ from lcm.units import duration, percent, significant, size
 
 FORMAT = "lcm-serving"
 VERSION = 1
-_LEADING_REASONS = 2
 _LEAST_SHOWN = 0.02
 
 
@@ -77,6 +77,10 @@ class ServingCost:
     def hardware(self) -> str:
         return f"{self.gpus} x {self.device.short_name}"
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} on {self.gpus} x {self.device}, in {TITLES[self.engine]}"
+
     def to_dict(self) -> dict[str, Any]:
         """What `lcm serving --json` prints."""
         named = {each.name: getattr(self, each.name) for each in fields(self) if each.name[0] != "_"}
@@ -84,12 +88,11 @@ class ServingCost:
 
     def to_text(self, *, verbose: bool = False, hint: str = ".reasons") -> str:
         """Without `verbose` it has the two reasons that matter most, and `hint` says how to get the rest."""
-        title = f"{self.name} on {self.gpus} x {self.device}, in {TITLES[self.engine]}"
-        lines = [printable(title), textwrap.indent(table(self.facts(), left=2), "  ")]
-        if shown := self.reasons[: None if verbose else _LEADING_REASONS]:
+        lines = [printable(self.title), textwrap.indent(table(self.facts(), left=2), "  ")]
+        if shown := self.reasons[: None if verbose else LEADING_REASONS]:
             lines += ["", "Uncertain" if self.uncertain else "Notes", notes(shown)]
         if hidden := len(self.reasons) - len(shown):
-            lines.append(f"  {hint} shows {hidden} more note{'s' * (hidden > 1)}.")
+            lines.append(f"  {hint} shows {more_notes(hidden)}.")
         return "\n".join(lines)
 
     def facts(self) -> list[tuple[str, str]]:

@@ -160,8 +160,8 @@ def _experts_format(name: str, capability: Capability) -> str:
 def _elementwise(tokens: int, read: int, written: int, is_norm: bool) -> Op:
     source, result = _dense((tokens, read), "bfloat16"), _dense((tokens, written), "bfloat16")
     if is_norm:
-        args = (("input", Input(0)), ("normalized_shape", (written,)))
-        inner = Op("aten._fused_rms_norm", args, (result,), (result,))
+        named = (("input", Input(0)), ("normalized_shape", (written,)))
+        inner = Op("aten._fused_rms_norm", named, (result,), (result,))
     else:
         inner = Op(
             "aten.mul", (("self", Input(0)), ("other", Input(1))), (result, result), (result,), "Tensor"

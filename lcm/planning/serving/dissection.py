@@ -78,7 +78,8 @@ class Dissection:
             case Experts():
                 self._partial = kernel.hidden
             case Traced():
-                fields = kernel.kind, *(tuple(ops[stage.module]) for ops in self._untreated_ops)
+                prefill, decode = (tuple(ops[stage.module]) for ops in self._untreated_ops)
+                fields = kernel.kind, prefill, decode
                 kernel = self._alike.setdefault(fields, Traced(*fields))
             case Attention():
                 self._mark_kv_columns(stage.module, kernel)

@@ -68,10 +68,11 @@ def service_of(deployment: Deployment, load: Load) -> Service:
         deployment.most_running(load.prompt_tokens, load.output_tokens, size)
         for size in (cache.value, cache.low, cache.high)
     )
+    lengths = load.prompt_tokens, load.output_tokens
     if load.requests_per_s is None:
-        schedule = deployment.schedule(
-            load.prompt_tokens, load.output_tokens, min(load.concurrency or 1, most)
-        )
+        counts = dict.fromkeys(min(load.concurrency or 1, count) for count in (most, fewest, greatest))
+        schedule, *others = (deployment.schedule(*lengths, running) for running in counts)
+        deployment.prepare([schedule, *others])
     else:
         schedule = _arrive(deployment, load, load.requests_per_s, most) or _overloaded(deployment, load, most)
     doubts = list(_doubts(deployment, schedule))
@@ -83,7 +84,7 @@ def service_of(deployment: Deployment, load: Load) -> Service:
     reasons = [reason for _, reasons in doubts for reason in reasons]
 
     if load.requests_per_s is None:
-        cases = _closed_cases(deployment, load, schedule, {fewest, greatest}, reasons)
+        cases = _closed_cases(deployment, load, schedule, others, reasons)
     else:
         cases = _open_cases(deployment, load, load.requests_per_s, most, spreads.tpot, reasons)
     ttft, tpot = (
@@ -105,8 +106,13 @@ def _spanning(values: list[float], spreads: tuple[float, float]) -> Estimate:
 
 
 def _closed_cases(
-    deployment: Deployment, load: Load, schedule: EngineSchedule, capacities: set[int], reasons: list[str]
+    deployment: Deployment,
+    load: Load,
+    schedule: EngineSchedule,
+    others: list[EngineSchedule],
+    reasons: list[str],
 ) -> list[Latency]:
+    """`others` hold for the ends of the cache's interval."""
     times, clients, waves = deployment.times(schedule), load.concurrency or 1, bool(load.equal_lengths)
 
     def latency(
@@ -114,10 +120,7 @@ def _closed_cases(
     ) -> Latency:
         return schedule.closed_loop(times, clients, load.requests_per_client, waves)
 
-    cases = [latency()]
-    for running in {min(clients, capacity) for capacity in capacities} - {schedule.running}:
-        other = deployment.schedule(load.prompt_tokens, load.output_tokens, running)
-        cases.append(latency(other, deployment.times(other)))
+    cases = [latency(), *(latency(other, deployment.times(other)) for other in others)]
     if load.equal_lengths is None and not deployment.engine.mixes and clients > 1:
         cases.append(in_waves := latency(waves=True))
         reasons.append(

@@ -53,7 +53,7 @@ class ServedModel:
 
 
 def served_model(model: ModelLike) -> ServedModel:
-    config = getattr(model, "config", model)
+    config: Any = getattr(model, "config", model)
     if hasattr(config, "to_json_string"):
         name = getattr(config, "name_or_path", "") or config.model_type
         return _from_text(name, config.to_json_string(use_diff=False))

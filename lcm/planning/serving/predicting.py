@@ -103,7 +103,7 @@ def answer_of(
         fits=most > 0,
         max_concurrency=most,
         weight_bytes=replica.weight_bytes,
-        cache_bytes=Estimate(*(max(each, 0) for each in (cache.value, cache.low, cache.high)), cache.source),
+        cache_bytes=Estimate(max(cache.value, 0), max(cache.low, 0), max(cache.high, 0), cache.source),
         request_bytes=round(replica.cache_bytes(load.tokens)),
     )
     if not most:

@@ -29,8 +29,8 @@ def warnings(deployment: Deployment, settings: EngineSettings, load: Load, runni
         cause = "The engine runs at most" if is_capped else "The KV cache is full at about"
         remedy = "" if is_capped or replica.layout.fp8_cache else " A cache in fp8 holds more."
         yield f"{cause} {running:,} requests, so {queued:,} queue, and that wait is part of the TTFT.{remedy}"
-    if cause := settings.fp8_cache_reason(replica.model, replica.device):
-        yield f"The KV cache is taken to be in fp8, since {cause}. If yours is not, set its dtype to bf16."
+    if why := settings.fp8_cache_reason(replica.model, replica.device):
+        yield f"The KV cache is taken to be in fp8, since {why}. If yours is not, set its dtype to bf16."
     if not engine.chunks and (tokens := load.prompt_tokens + round(running)) > engine.max_batched_tokens:
         yield f"{engine} does not cut prompts into chunks, so raise its max_num_tokens to {tokens:,}."
 

@@ -96,8 +96,9 @@ class Replica:
         """Enough for the step's time. The sizes of its storages are those of any step with such ops."""
         by_kernel = self._calls(batch)
         ops = [op for own in by_kernel for op in own]
-        known, key = _wired(self.model.anatomy), tuple(len(op.inputs) for op in ops)
-        if (key := (key, *map(len, by_kernel))) not in known:
+        known = _wired(self.model.anatomy)
+        key = tuple(tuple((len(op.inputs), len(op.outputs)) for op in own) for own in by_kernel)
+        if key not in known:
             known[key] = self.whole_graph(batch)
         return replace(known[key], nodes=known[key].nodes.calling(ops), target=self._target)
 

@@ -14,6 +14,7 @@ from lcm.planning.arguments import check_amount
 from lcm.planning.comparing import resolve_devices
 from lcm.planning.serving.answer import ServingCost
 from lcm.planning.serving.deployment import Deployment
+from lcm.planning.serving.engines import TITLES
 from lcm.planning.serving.latency import Load
 from lcm.planning.serving.models import ModelLike, ServedModel, quantized, read_quantization, served_model
 from lcm.planning.serving.predicting import answer_of, check_length, predictor_for
@@ -61,6 +62,12 @@ class ServingSearch:
         ]
         return f"Serving {self.name}" + f" within {' and '.join(targets)}" * bool(targets)
 
+    @property
+    def question(self) -> str:
+        any_one = self.tried[0]
+        lengths = f"{any_one.prompt_tokens:,} tokens in and {any_one.output_tokens:,} out"
+        return f"Requests have {lengths}, and the engine is {TITLES[any_one.engine]}."
+
     def option_rows(self) -> list[_Row]:
         def row(each: ServingCost) -> _Row:
             times = duration(each.ttft_ms), duration(each.tpot_ms)
@@ -103,7 +110,7 @@ class ServingSearch:
 
     def to_text(self, *, verbose: bool = False, hint: str = "to_text(verbose=True)") -> str:
         """Without `verbose` it has a few rows and notes, and `hint` says how to get the rest."""
-        parts = [printable(self.title)]
+        parts = [f"{printable(self.title)}\n{self.question}"]
         if self.options:
             rows = self.option_rows()[: None if verbose else _MOST_ROWS // 2 + 1]
             parts.append(f"The cheapest that meet the targets, by their upper bounds:\n{_indented(rows)}")
@@ -267,6 +274,8 @@ def hourly_prices(prices: Mapping[Any, float] | None, devices: list[DeviceSpec])
         if device not in hourly:
             raise LcmError(f"The {device} has no price. Give it one, or leave it out of the devices.")
         check_amount(f"The price of the {device}", hourly[device])
+        if not hourly[device]:
+            raise LcmError(f"The price of the {device} must be above 0.")
     return hourly
 
 

@@ -1,0 +1,87 @@
+import json
+from itertools import pairwise
+
+import pytest
+
+import lcm
+from lcm import planning
+
+LENGTHS = {"prompt_tokens": 1024, "output_tokens": 256, "store": None}
+PRICES = {"l40s": 1.0, "h100": 2.5}
+
+
+@pytest.fixture(scope="module")
+def found(llama):
+    targets = {"ttft_ms": 200, "tpot_ms": 5, "gpus": (1, 2)}
+    return planning.search_serving(llama, devices=PRICES, prices=PRICES, **targets, **LENGTHS)
+
+
+def test_the_best_is_the_cheapest_that_surely_meets_the_targets(found):
+    meeting = [each for each in found.tried if each.ttft_ms.high <= 200 and each.tpot_ms.high <= 5]
+    assert 0 < len(meeting) < len(found.tried)
+    assert found.best is min(meeting, key=lambda each: each.price_per_million_tokens.high)
+
+
+def test_the_best_is_what_a_single_question_answers_and_takes_few_more_clients(found, llama):
+    best = found.best
+    setup = {"device": best.device, "gpus": best.gpus, "quantization": best.quantization, **LENGTHS}
+    alone = planning.predict_serving(llama, concurrency=best.concurrency, **setup)
+    assert alone.tpot_ms.high == pytest.approx(best.tpot_ms.high)
+    more = planning.predict_serving(llama, concurrency=round(1.2 * best.concurrency), **setup)
+    assert more.ttft_ms.high > 200 or more.tpot_ms.high > 5
+
+
+def test_nothing_beats_the_frontier_in_both_latency_and_price(found):
+    points = [(each.tpot_ms.value, each.price_per_million_tokens.value) for each in found.frontier]
+    assert all(a[0] <= b[0] and a[1] > b[1] for a, b in pairwise(points))
+    for each in found.tried:
+        assert any(ms <= each.tpot_ms and price <= each.price_per_million_tokens for ms, price in points)
+
+
+def test_a_device_without_a_price_is_refused(llama):
+    with pytest.raises(lcm.LcmError, match=r"A100.* has no price"):
+        planning.search_serving(llama, devices=["h100", "a100"], prices=PRICES, **LENGTHS)
+
+
+def test_the_command_prints_one_answer(cli, llama):
+    done = cli("serving", llama, "-d", "h100", "-n", "2", "-c", "8", "--price", "2.5", "--json")
+    expected = planning.predict_serving(llama, device="h100", gpus=2, concurrency=8, price=2.5, **LENGTHS)
+    assert json.loads(done.out) == expected.to_dict()
+    text = cli("serving", llama, "-d", "h100", "--rate", "2", "--requests-per-client", "inf").out
+    assert "2 requests a second, 1,024 tokens in and 256 out" in text
+
+
+def test_the_command_searches_and_plots(cli, folder_of, tmp_path):
+    model, page = folder_of("<script>x"), tmp_path / "frontier.html"
+    done = cli("serving", model, "-d", "l40s,h100", "-n", "1", "--tpot-ms", "5", "--html", page)
+    assert done.code == 0
+    assert "The cheapest that meet" in done.out
+    assert "The frontier" in done.out
+    assert page.read_text().count("<circle") > 20
+    assert "<script" not in page.read_text()
+
+
+def test_the_command_fails_if_nothing_meets_the_targets(cli, llama, tmp_path):
+    page = tmp_path / "page.html"
+    done = cli("serving", llama, "-d", "a100", "-n", "1", "--tpot-ms", "0.01", "--html", page)
+    assert done.code == 4
+    assert "The nearest is 1 x a100" in done.out
+    assert 'role="alert"' in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (["--memory-limit-gib", "1"], 3, "does not fit"),
+        (["--memory-limit-gib", "1", "--tpot-ms", "9"], 1, "does not fit"),
+        (["-n", "3"], 1, "Use 2 or 4"),
+        (["-n", "3", "--tpot-ms", "9"], 1, "Use 2 or 4"),
+        (["-n", "two"], 1, "whole numbers"),
+        (["-c", "8", "--tpot-ms", "9"], 1, "leave out --concurrency"),
+        (["--price", "a100=2"], 1, "has no price"),
+    ],
+)
+def test_the_command_refuses_in_one_line(cli, llama, flags, code, message):
+    done = cli("serving", llama, "-d", "h100", *flags)
+    assert (done.code, done.out, len(done.err.splitlines())) == (code, "", 1)
+    assert message in done.err
