@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks import results
+from lcm.planning.serving import engines
 
 
 def rows_with_figures(page):
@@ -30,6 +31,12 @@ def test_the_readmes_figures_are_the_pages():
     for label, *cells in headlines:
         remaining = iter(page[label])
         assert all(cell in remaining for cell in cells), f"{label}: the page has {page[label]}"
+
+
+def test_the_engines_constants_are_those_that_were_fitted():
+    record = results.record("serving")
+    assert all(f"{name} {value:g}" in record for name, value in engines.FITTED._asdict().items())
+    assert all(f"{name}: {spreads}" in record for name, spreads in engines.SPREADS.items())
 
 
 @pytest.mark.skipif(not (shutil.which("git") and (results.CHECKOUT / ".git").exists()), reason="needs git")

@@ -31,11 +31,11 @@ class LatencySpreads(NamedTuple):
     ttft: tuple[float, float]
 
 
-FITTED = Overheads(sequence_ms=0.00364, launch_ms=0.0596, waited_steps=4.62, token_ms=0.00405)
+FITTED = Overheads(sequence_ms=0.00364, launch_ms=0.0595, waited_steps=4.63, token_ms=0.00406)
 SPREADS = {
     "vllm": LatencySpreads(tpot=(0.23, 0.33), ttft=(0.48, 0.49)),
-    "sglang": LatencySpreads(tpot=(0.37, 0.3), ttft=(0.53, 0.9)),
-    "trtllm": LatencySpreads(tpot=(0.42, 0.25), ttft=(0.59, 1.48)),
+    "sglang": LatencySpreads(tpot=(0.36, 0.3), ttft=(0.54, 0.91)),
+    "trtllm": LatencySpreads(tpot=(0.43, 0.27), ttft=(0.59, 1.48)),
 }
 
 
