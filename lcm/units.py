@@ -19,6 +19,11 @@ def duration(time_ms: "Estimate | float | None") -> str:
     return _with_unit(time_ms, _TIME_UNITS, "ms")
 
 
+def long_duration(time_ms: "Estimate | float | None") -> str:
+    """The same, in minutes or hours where it is that long."""
+    return _with_unit(time_ms, (*_TIME_UNITS, ("min", 6e4), ("h", 3.6e6)), "ms")
+
+
 def size(size_bytes: "Estimate | float | None") -> str:
     """ "1.50 GiB", or "1.50 GiB (1.45 to 1.55)" for an estimate."""
     return _with_unit(size_bytes, _SIZE_UNITS, "B")

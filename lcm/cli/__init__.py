@@ -22,6 +22,7 @@ COMMANDS = (
     "train",
     "evaluate",
     "predict",
+    "run",
     "compare",
     "plan",
     "measure",

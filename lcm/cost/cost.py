@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from lcm.cost import export
+from lcm.cost.epoch import Epoch, LoaderCost
 from lcm.cost.estimate import Estimate
 from lcm.cost.fit import FitVerdict, verdict_of
 from lcm.cost.ops import GroupCost, Key, OpCost, group_by
@@ -109,6 +110,9 @@ class Cost:
     compile_mode: str | None = None
     """torch.compile's mode, such as "default"."""
     _op_count: int = 0
+    loader: LoaderCost | None = None
+    epoch: Epoch | None = None
+    """These two are for a script that has a data loader."""
 
     @property
     def fits(self) -> bool | None:

@@ -37,6 +37,9 @@ def document(cost: "Cost", ops: bool) -> dict[str, Any]:
         "version": VERSION,
         **{name: plain(getattr(cost, name)) for name in _TOTALS},
     }
+    if cost.loader:
+        content["loader"] = plain(cost.loader)
+        content["epoch"] = cost.epoch and plain(vars(cost.epoch))
     memory = cost.memory
     content["memory"] = memory and {
         "peak_op": plain(memory.peak_op),

@@ -76,6 +76,7 @@ def _time_facts(cost: "Cost") -> list[tuple[str, str]]:
     if time_ms.value:
         unit = f"samples/s at batch {cost.batch_size:,}" if cost.batch_size else "steps/s"
         facts.append(("throughput", f"{significant((cost.batch_size or 1) * 1e3 / time_ms.value)} {unit}"))
+    facts += [(name, str(each)) for name, each in (("loader", cost.loader), ("epoch", cost.epoch)) if each]
     if cost.bound:
         facts.append(("bound by", _BOUNDS[cost.bound]))
     return facts

@@ -28,6 +28,7 @@ VALUE_DEPENDENT = frozenset(
     _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive _pack_padded_sequence
     _ctc_loss""".split()  # noqa: SIM905
 ) | {"torchvision.nms"}
+UNKNOWN_IS_ONE = "an unknown value is 1"
 _MAX_REAL_BOXES = 2**14
 _MAX_GUESSES_A_LINE = 5000
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
@@ -46,7 +47,7 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     return None
 
 
-def _frames() -> Iterator[tuple[FrameType, int]]:
+def calling_frames() -> Iterator[tuple[FrameType, int]]:
     frame: FrameType | None = sys._getframe()
     while frame:
         yield frame, frame.f_lineno
@@ -55,7 +56,7 @@ def _frames() -> Iterator[tuple[FrameType, int]]:
 
 def _in_detector() -> bool:
     """Whether it is torchvision's detection code that reads, and not the program's own."""
-    callers = takewhile(lambda caller: not users_line([caller]), _frames())
+    callers = takewhile(lambda caller: not users_line([caller]), calling_frames())
     return any(frame.f_globals.get("__name__", "").startswith(detection.PACKAGES) for frame, _ in callers)
 
 
@@ -151,7 +152,7 @@ class DataDependent:
         known = values.evaluate(tensor.lease.contents, tensor.spec)
         if known is None:
             with internals.real_tensors():
-                known = values.Known(values.constant(1)(tensor.spec), "an unknown value is 1")
+                known = values.Known(values.constant(1)(tensor.spec), UNKNOWN_IS_ONE)
         self._last_was_assumed = known.assumption is not None
         if known.assumption:
             self._assume(known.assumption, steers)
@@ -167,14 +168,17 @@ class DataDependent:
         """An assumed float is mostly just logged: the graph is a guess only once it decides something."""
         value = torch.Tensor.item(tensor)
         if type(value) is float and self._last_was_assumed:
-            return _AssumedFloat(value, lambda: self._assume("an unknown value is 1"))
+            return _AssumedFloat(value, self._decide)
         return value
+
+    def _decide(self) -> None:
+        self._assume(UNKNOWN_IS_ONE)
 
     def _assume(self, assumption: str, steers: bool = True) -> None:
         if _in_detector():
             self._recorder.tape.note(detection.ASSUMPTION, guess=True)
             return
-        line = users_line(_frames()) or "the program"
+        line = users_line(calling_frames()) or "the program"
         self._recorder.tape.note(
             f"{line} reads values that a trace does not have; lcm assumed that {assumption}.", guess=steers
         )
@@ -232,6 +236,9 @@ class _AssumedFloat(float):
         self = super().__new__(cls, value)
         self.report = report
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
 
 
 def _deciding(name: str) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ running_backward_id = _C._current_graph_task_id
 next_sequence_number = _C._autograd._get_sequence_nr
 AccumulateGrad = _C._functions.AccumulateGrad
 fp32_precision, set_fp32_precision = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+swap_data = _C._swap_tensor_impl
 rebuild_meta_tensor = torch._utils._rebuild_meta_tensor_no_storage
 
 SPARE_KEY = "AutocastPrivateUse1"
@@ -79,6 +80,13 @@ def real_tensors() -> Iterator[None]:
         without_spare_key(or_autocast=True),
         torch.no_grad(),
     ):
+        yield
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """The same, with autograd and the program's own default device as they are."""
+    with _C._DisableTorchDispatch(), without_spare_key(or_autocast=True):
         yield
 
 

@@ -43,9 +43,9 @@ class NeedsCuda(Exception):
 def tracing_environment() -> Iterator[None]:
     with _one_trace_at_a_time, ExitStack() as stack:
         kernels.install()
-        for owner, name, replacement in _replacements():
+        for owner, name, replacement in (*library_replacements(), *_replacements()):
             stack.callback(setattr, owner, name, original := getattr(owner, name))
-            setattr(owner, name, _in_tracing_thread(original, replacement))
+            setattr(owner, name, in_tracing_thread(original, replacement))
         stack.callback(setattr, nn.Module, "_call_impl", call := nn.Module._call_impl)
         nn.Module._call_impl = _calling_modules(call)  # type: ignore[method-assign]
         for owner in (_optimizers, _foreach):
@@ -92,8 +92,8 @@ class DeviceRewriter(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Each replacement takes the recorder, the original and the original's arguments."""
+def library_replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
+    """Those in the libraries that have been imported so far."""
     optional = detection.replacements()
     if jit := sys.modules.get("triton.runtime.jit"):
         optional.append((jit.KernelInterface, "__getitem__", opaque.triton_launcher))
@@ -102,11 +102,12 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
             (flex, "flex_attention_hop", opaque.flex_attention),
             (flex, "_validate_device", lambda *_: None),
         ]
+    return [*optional, *libraries.replacements(), *experts.replacements(), *caches.replacements()]
+
+
+def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
+    """Each replacement takes the recorder, the original and the original's arguments."""
     return [
-        *optional,
-        *libraries.replacements(),
-        *experts.replacements(),
-        *caches.replacements(),
         (torch._ops.HigherOrderOperator, "dispatch", opaque.higher_order),
         (torch.autocast, "__init__", _make_autocast),
         (torch.autocast, "__enter__", _enter_autocast),
@@ -121,7 +122,7 @@ def _replacements() -> list[tuple[Any, str, Callable[..., Any]]]:
     ]
 
 
-def _in_tracing_thread(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+def in_tracing_thread(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     def either(*args: Any, **kwargs: Any) -> Any:
         recorder = active.recorder
         return replacement(recorder, original, *args, **kwargs) if recorder else original(*args, **kwargs)
@@ -130,7 +131,7 @@ def _in_tracing_thread(original: Callable[..., Any], replacement: Callable[..., 
 
 
 def _calling_modules(call: Callable[..., Any]) -> Callable[..., Any]:
-    """As `_in_tracing_thread`, with one frame less for each of the program's many calls."""
+    """As `in_tracing_thread`, with one frame less for each of the program's many calls."""
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (recorder := active.recorder) is None:

@@ -79,7 +79,10 @@ class PythonCalls:
     def counts(self, spans: Sequence[Span]) -> Sequence[int | None]:
         if not self._counted:
             return [None] * len(spans)
-        log = self._log.copy()
+        if not spans:
+            return []
+        offset = spans[0][0]
+        log = self._log[offset : spans[-1][1]]
         identities = np.fromiter(map(id, log), np.int64, len(log))  # Hashing a code object is slow.
         _, first, code, counts = np.unique(
             identities, return_index=True, return_inverse=True, return_counts=True
@@ -88,7 +91,7 @@ class PythonCalls:
             [_is_own(log[at].co_filename) for at in first.tolist()], bool
         )
         so_far = [0, *kept[code].cumsum().tolist()]
-        return [so_far[end] - so_far[start] for start, end in spans]
+        return [so_far[end - offset] - so_far[start - offset] for start, end in spans]
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event == "call":

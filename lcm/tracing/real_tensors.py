@@ -60,6 +60,13 @@ class RealTensors:
                 real.grad = None
         return self._strays[id(real)]
 
+    def passing(self, real: torch.Tensor, host: bool) -> StandIn:
+        """For one op's use of a script's data. It holds the real tensor only while its values may be read."""
+        stand_in = self.stand_in(real, "input", host=host)
+        self._originals.pop()
+        self._leases.clear()
+        return stand_in
+
     def keep_on_host(self, real: torch.Tensor, cuda: bool) -> None:
         self._strays[id(real)] = self.stand_in(real, "buffer", host=cuda)
 

@@ -81,6 +81,10 @@ class Recorder:
             active.recorder = outer
             self.real_tensors.restore()
 
+    def runs_for_real(self, args: Any, kwargs: Any) -> bool:
+        """Whether an op with these arguments is computed, and stays off the tape."""
+        return False
+
     def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.tape.python.unlogged(self._dispatch, func, args, kwargs)
 

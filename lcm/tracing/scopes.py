@@ -70,6 +70,10 @@ class Scopes:
                 entry.phase = "loss"
 
     @property
+    def in_module(self) -> bool:
+        return self._depth > 0
+
+    @property
     def ran_backward(self) -> bool:
         """Whether the program has trained. A gradient that only feeds the loss does not count."""
         return self._accumulated or self.phase in ("backward", "optimizer")

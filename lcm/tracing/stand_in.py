@@ -25,8 +25,14 @@ class StandIn(torch.Tensor):
 
     spec: TensorSpec
     lease: Lease
+    poses_as: type | None = None
+    """The class of a quantised weight that it stands for, by which libraries tell one."""
 
     __torch_function__ = internals.no_torch_function
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.poses_as or StandIn
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -41,7 +47,9 @@ class StandIn(torch.Tensor):
         return format(self.item(), format_spec) if active.recorder and not self.spec.shape else repr(self)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self) | vars(twin))  # A parameter stays one.
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A scratch file or a buffer gets it as a tensor on "meta", which the program may load again."""

@@ -1,7 +1,7 @@
 """One step of a copied program, in its steady state."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -80,7 +80,7 @@ class Stepper:
             if self._optimizer is not None:
                 scopes.phase = "optimizer"
                 self._update()
-        self._label_optimizer_state()
+        label_optimizer_state(self._copier.optimizers)
         trains = options.train or own_backward
         optimizer = (
             type(self._copier.optimizers[0]).__name__.lower() if trains and self._copier.optimizers else None
@@ -95,7 +95,7 @@ class Stepper:
             else self._copier.found_compiled or options.compile
         )
         step = as_it_ran(step_of(trains, optimizer, options.autocast, compiled), recorder.tape)
-        graph = assemble(recorder.tape, list(_tensors_in(output, set())))
+        graph = assemble(recorder.tape, list(tensors_in(output, set())))
         if options.train and (self._optimizer is not None or not own_backward):
             strays = recorder.real_tensors.trained_strays()
             for tensor in (*self._copier.trained, *strays, *self._args, *self._kwargs.values()):
@@ -179,16 +179,8 @@ class Stepper:
 
     def _label_caches(self, *results: Any) -> None:
         for cache in filter(is_cache, (*self._args, *self._kwargs.values(), *results)):
-            for allocation, _ in _tensors_in(cache, set()):
+            for allocation, _ in tensors_in(cache, set()):
                 allocation.cached = True
-
-    def _label_optimizer_state(self) -> None:
-        for optimizer in self._copier.optimizers:
-            for parameter, state in getattr(optimizer, "state", {}).items():
-                owner = parameter.lease.allocation.name if isinstance(parameter, StandIn) else ""
-                for key, value in state.items() if isinstance(state, dict) else ():
-                    for allocation, _ in _tensors_in(value, set()):
-                        allocation.kind, allocation.name = "optimizer_state", f"{owner}:{key}"
 
     def _remark_on_training(self, optimizer: str | None) -> None:
         note, roots = self._recorder.tape.note, self._copier.roots
@@ -196,30 +188,40 @@ class Stepper:
             note(
                 "The model is in eval() mode, so this training step has no dropout and updates no statistics."
             )
-        self._remark_on_states()
+        for remark in remarks_on_states(self._copier.optimizers, self._copier.parameters.values()):
+            note(remark)
         if optimizer is None and not any(entry.phase == "optimizer" for entry in self._recorder.tape.entries):
             note("This training step has no optimizer, so neither its update nor its state is counted.")
 
-    def _remark_on_states(self) -> None:
-        """Their dtype goes without saying only where everything is in float32."""
-        note, sizes = self._recorder.tape.note, Counter[str]()
-        for optimizer in self._copier.optimizers:
-            for _, spec in _tensors_in(list(getattr(optimizer, "state", {}).values()), set()):
-                sizes[spec.dtype] += spec.numel if spec.shape else 0
-            if getattr(optimizer, "is_paged", False):
-                note(
-                    "The paged optimizer's states are counted as on the GPU. Where memory runs short they "
-                    "move to the host, which makes the step slower than this."
-                )
-        if not sizes.total():
-            return
-        ((dtype, _),) = sizes.most_common(1)
-        weights = self._copier.parameters.values()
-        if dtype != "float32" or any(w.dtype != torch.float32 or format_marked(w) for w in weights):
-            note(f"The optimizer's states are {'8-bit (uint8)' if dtype == 'uint8' else dtype}.")
+
+def label_optimizer_state(optimizers: Iterable[Any]) -> None:
+    for optimizer in optimizers:
+        for parameter, state in getattr(optimizer, "state", {}).items():
+            owner = parameter.lease.allocation.name if isinstance(parameter, StandIn) else ""
+            for key, value in state.items() if isinstance(state, dict) else ():
+                for allocation, _ in tensors_in(value, set()):
+                    allocation.kind, allocation.name = "optimizer_state", f"{owner}:{key}"
 
 
-def _tensors_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Allocation, TensorSpec]]:
+def remarks_on_states(optimizers: Iterable[Any], weights: Iterable[torch.Tensor]) -> Iterator[str]:
+    """Their dtype goes without saying only where everything is in float32."""
+    sizes = Counter[str]()
+    for optimizer in optimizers:
+        for _, spec in tensors_in(list(getattr(optimizer, "state", {}).values()), set()):
+            sizes[spec.dtype] += spec.numel if spec.shape else 0
+        if getattr(optimizer, "is_paged", False):
+            yield (
+                "The paged optimizer's states are counted as on the GPU. Where memory runs short they "
+                "move to the host, which makes the step slower than this."
+            )
+    if not sizes.total():
+        return
+    ((dtype, _),) = sizes.most_common(1)
+    if dtype != "float32" or any(w.dtype != torch.float32 or format_marked(w) for w in weights):
+        yield f"The optimizer's states are {'8-bit (uint8)' if dtype == 'uint8' else dtype}."
+
+
+def tensors_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Allocation, TensorSpec]]:
     """The stand-ins in an output of any structure."""
     if id(value) in seen or depth > 16:
         return
@@ -236,4 +238,4 @@ def _tensors_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[Al
     elif not callable(value) and not isinstance(value, type(torch)):
         items = getattr(value, "__dict__", {}).values()
     for item in items:
-        yield from _tensors_in(item, seen, depth + 1)
+        yield from tensors_in(item, seen, depth + 1)

@@ -48,11 +48,14 @@ class Tape:
     allocations: list[Allocation] = field(default_factory=list)
     assumptions: dict[str, None] = field(default_factory=dict)
     guessed: bool = False
+    notes: dict[tuple[int, str, bool], None] = field(default_factory=dict)
+    """Each assumption again, with the number of entries before it and whether it was a guess."""
     python: PythonCalls = field(default_factory=PythonCalls)
 
     def note(self, assumption: str, *, guess: bool = False) -> None:
         self.assumptions[assumption] = None
         self.guessed |= guess
+        self.notes[len(self.entries), assumption, guess] = None
 
     def forget(self, since: int) -> None:
         """Drop the entries of a warm-up. What they allocated and still hold is there from the start."""

@@ -28,6 +28,7 @@ _MAX_WORK = 2**28
 
 _CHOICES = frozenset({"aten.topk", "aten.sort", "aten.argmax", "aten.argmin", "aten.max", "aten.min"})
 _RARELY_TRUE = frozenset({"aten.isnan", "aten.isinf", "aten.isposinf", "aten.isneginf"})
+ALL_FINITE = "all values are finite"
 _RANDOM = "a random draw has its typical value"
 
 Fill = Callable[[TensorSpec], torch.Tensor]
@@ -219,7 +220,7 @@ def _guess(call: CallTemplate, conditions_hold: bool) -> tuple[Fill, str]:
             _in_turn, options
         ), f"the choices of {op.name[5:]} are spread evenly, as in balanced routing"
     if op.name in _RARELY_TRUE:
-        return constant(False), "all values are finite"
+        return constant(False), ALL_FINITE
     if op.outputs[-1].dtype == "bool":
         verdict = "holds everywhere" if conditions_hold else "holds nowhere"
         return constant(conditions_hold), f"a condition on unknown values {verdict}"

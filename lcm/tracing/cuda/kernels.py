@@ -45,6 +45,9 @@ def _kernel(name: str, func: internals.Overload, policy: autocast.Policy | None)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         recorder = active.recorder
+        if recorder is not None and name != "to.device" and recorder.runs_for_real(args, kwargs):
+            with internals.without_spare_key(or_autocast=True):
+                return func(*args, **kwargs)
         if recorder is None or not recorder.placement.cuda:
             with internals.without_spare_key(or_autocast=False):
                 result = anywhere(recorder, *args, **kwargs) if anywhere else NotImplemented

@@ -104,6 +104,7 @@ def _softmax(kernel: Any, recorder: Any, input: Tensor, dim: int, dtype: torch.d
 
 def _to_device(recorder: Any, input: Tensor, device: torch.device, *rest: Any, **options: Any) -> Tensor:
     """``torch.tensor(data, device=...)`` hides its copy from dispatch modes, but not from this key."""
+    device = recorder.device if device.type == "cuda" else device
     result = aten.to.device(input, device, *rest, **options)
     if type(result) is Tensor and recorder.placement.separate_host and device == recorder.device:
         recorder.bound_for_target = result

@@ -10,9 +10,9 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, lru_cache, update_wrapper
 from importlib import import_module
 from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
@@ -25,10 +25,12 @@ from lcm.tracing.saving.overlay import Overlay, is_special
 from lcm.tracing.saving.system import Function, Later
 
 _READERS, _WRITERS = system.READERS | libraries.READERS, system.WRITERS | libraries.WRITERS
+_MODULES = frozenset(place.partition(":")[0] for place in _READERS | _WRITERS)
 # Logs, and the caches of compilers and downloads, must last, and hold no tensor of the program's.
+_LOGGERS = ("logging.", "loguru.")
 _HOUSEKEEPERS = tuple(
     f"{name}."
-    for name in """logging loguru tqdm._monitor multiprocessing.util multiprocessing.heap torch._dynamo
+    for name in """tqdm._monitor multiprocessing.util multiprocessing.heap torch._dynamo
     torch._inductor torch._functorch torch.hub torch.utils.cpp_extension triton numba
     huggingface_hub.file_download huggingface_hub._snapshot_download transformers.dynamic_module_utils
     importlib._bootstrap_external coverage _pytest.assertion""".split()  # noqa: SIM905
@@ -49,14 +51,14 @@ _replacements: dict[int, "_Replacement"] = {}
 
 
 @contextmanager
-def writes_diverted() -> Iterator[Callable[[], list[str]]]:
+def writes_diverted(overlay: Overlay | None = None) -> Iterator[Callable[[], list[str]]]:
     """Run any code so that what it writes, renames and deletes changes no real file.
 
     The code sees its own changes, which are dropped at the end. The block's value is a function that lists
     the paths changed so far. A block inside another shares the outer one's view.
     """
     outer = _current.overlay
-    overlay = outer or Overlay()
+    overlay = outer or overlay or Overlay()
 
     def changed() -> list[str]:
         with _seeing(None):
@@ -71,8 +73,21 @@ def writes_diverted() -> Iterator[Callable[[], list[str]]]:
         _release(overlay)
 
 
+def undiverted() -> AbstractContextManager[None]:
+    """For lcm's own files, in the middle of a block."""
+    return _seeing(None)
+
+
 def is_diverting() -> bool:
     return _current.overlay is not None
+
+
+def path_to_read(path: Any) -> Any:
+    """Where compiled code finds a file that the program may have written."""
+    if (overlay := _current.overlay) is None:
+        return path
+    with _seeing(None), overlay.lock:
+        return system.reading(overlay, lambda shown: shown, path).run()
 
 
 def is_replacement(value: Any) -> bool:
@@ -98,7 +113,7 @@ class _Replacement:
         self._original, self._on_overlay, self._writes = original, on_overlay, writes
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        unbound = instance is None or isinstance(self._original, BuiltinFunctionType)
+        unbound = instance is None or isinstance(self._original, BuiltinFunctionType | staticmethod)
         return self if unbound else MethodType(self, instance)
 
     def __reduce__(self) -> str:
@@ -109,7 +124,7 @@ class _Replacement:
         if overlay is None:
             return self._original(*args, **kwargs)
         with _seeing(None), overlay.lock:
-            if self._writes and _is_housekeeping() and not _names_a_change(overlay, args):
+            if self._writes and _is_housekeeping(overlay) and not _names_a_change(overlay, args):
                 result = Later(self._original, *args, **kwargs)
             else:
                 before = overlay.changes
@@ -130,14 +145,14 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         with _seeing(None):
             paths = [os.fsdecode(path) for path in args[: 2 if event == "os.rename" else 1]]
             harmless = all(map(overlay.owns, paths)) or (event == "open" and is_special(paths[0]))
-            if not harmless and not _is_housekeeping():
+            if not harmless and not _is_housekeeping(overlay):
                 raise LcmError(
                     f"The program changes {paths[-1]!r} in a way that lcm cannot skip, so it was stopped "
                     "first. Leave that out of the step."
                 )
 
 
-def _is_housekeeping() -> bool:
+def _is_housekeeping(overlay: Overlay) -> bool:
     """Whether the caller is a library that is being imported, or that keeps a log or a cache."""
     frame: FrameType | None = sys._getframe(2)
     while frame:
@@ -145,6 +160,8 @@ def _is_housekeeping() -> bool:
         if not module.startswith(f"{__package__}."):
             if not code.co_filename.startswith((*LIBRARIES, "<frozen")) or module.startswith("lcm."):
                 return False
+            if module.startswith(_LOGGERS) and overlay.keeps_logs:
+                return True
             if module.startswith(_HOUSEKEEPERS) or (code.co_name == "<module>" and module != "__main__."):
                 return True
         frame = frame.f_back
@@ -182,16 +199,29 @@ def _release(overlay: Overlay) -> None:
             _undo.close()
 
 
-def _install() -> None:
-    _prepare()
+def divert_library(imported: str) -> None:
+    """Cover the savers of a module that was imported after the block began."""
+    if imported in _MODULES:
+        with _lock:
+            _replace_functions({imported})
+
+
+def _replace_functions(modules: Container[str]) -> None:
     for place, on_overlay in (_READERS | _WRITERS).items():
         module, _, path = place.partition(":")
+        if module not in modules:
+            continue
         parent, _, name = path.rpartition(".")
         owner = getattr(sys.modules.get(module), parent, None) if parent else sys.modules.get(module)
         if owner and (original := vars(owner).get(name)) and type(original) is not _Replacement:
             if id(original) not in _replacements:
                 _replacements[id(original)] = _Replacement(original, on_overlay, place in _WRITERS)
             _replace(owner, name, _replacements[id(original)])
+
+
+def _install() -> None:
+    _prepare()
+    _replace_functions(_MODULES)
     for module_of_user in _users_modules(len(sys.modules)):  # as after `from os import remove`
         for name, value in list(vars(module_of_user).items()):
             if id(value) in _replacements:
@@ -233,7 +263,7 @@ def _users_modules(count: int) -> list[Any]:
 def _starting(start: Function) -> Function:
     def start_thread(thread: threading.Thread) -> None:
         overlay = _current.overlay
-        if overlay is None or _is_housekeeping():
+        if overlay is None or _is_housekeeping(overlay):
             return start(thread)
         run = thread.run
 
@@ -261,7 +291,7 @@ def _submitting(submit: Function) -> Function:
         overlay = _current.overlay
         if overlay is None:
             return submit(pool, task, *args, **kwargs)
-        seen = None if _is_housekeeping() else overlay
+        seen = None if _is_housekeeping(overlay) else overlay
 
         def run() -> Any:
             with _seeing(seen):

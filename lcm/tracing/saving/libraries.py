@@ -15,6 +15,8 @@ import torch
 from lcm.tracing.saving.overlay import Overlay
 from lcm.tracing.saving.system import Function, Later, is_path, reading
 
+_MOST_COPIED_BYTES = 2**28
+
 
 def is_users_file(overlay: Overlay, value: Any) -> bool:
     """Whether it is a file on disk that was opened for writing outside the overlay."""
@@ -57,6 +59,19 @@ def _hdf5(overlay: Overlay, call: Function, self: Any, name: Any, mode: str = "r
     return Later(call, self, name, mode, *a, **k)
 
 
+def _database(overlay: Overlay, call: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
+    """The program gets a copy, or the file itself to read if it is too large for that."""
+    name = os.fsdecode(database)
+    if name in ("", ":memory:") or (name.startswith("file:") and kwargs.get("uri")):
+        return Later(call, database, *args, **kwargs)
+    path = overlay.locate(name)
+    if not overlay.covers(path) and os.path.isfile(path) and os.path.getsize(path) > _MOST_COPIED_BYTES:
+        return Later(call, f"{Path(path).as_uri()}?mode=ro", *args, **kwargs | {"uri": True})
+    if not overlay.covers(path) and os.path.isfile(f"{path}-wal"):  # It holds the latest rows.
+        overlay.to_write(f"{path}-wal", keep=True)
+    return Later(call, overlay.to_write(path, keep=True), *args, **kwargs)
+
+
 def _script(overlay: Overlay, call: Function, self: Any, filename: Any, *_: Any, **__: Any) -> None:
     """TorchScript would read the memory that a stand-in lacks, so its file stays empty."""
     Path(overlay.to_write(overlay.locate(filename))).write_bytes(b"")
@@ -95,7 +110,12 @@ def _mirror_of(overlay: Overlay, folder: Any) -> Any:
 
 
 READERS: dict[str, Function] = dict.fromkeys(
-    ["safetensors.torch:safe_open", "safetensors.numpy:safe_open"], reading
+    [
+        *(f"safetensors.{framework}:safe_open" for framework in ("torch", "numpy")),
+        "pyarrow:memory_map",
+        "tokenizers:Tokenizer.from_file",
+    ],
+    reading,
 )
 WRITERS: dict[str, Function] = {
     "tempfile:_mkstemp_inner": _temporary_file,
@@ -125,5 +145,7 @@ WRITERS: dict[str, Function] = {
     "pandas.io.parquet:to_parquet": _saver(1, "path"),
     "pyarrow.parquet:ParquetWriter.__init__": _saver(1, "where"),
     "pyarrow.feather:write_feather": _saver(1, "dest"),
+    "tokenizers:Tokenizer.save": _saver(1, "path"),
+    **dict.fromkeys(["sqlite3:connect", "sqlite3.dbapi2:connect"], _database),
     "cv2:imwrite": _saver(0, "filename"),
 }

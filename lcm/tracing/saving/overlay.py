@@ -23,7 +23,10 @@ class Overlay:
     content that is still the user's, so nothing is ever written through one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parent: str | None = None, *, keeps_logs: bool = True) -> None:
+        self.keeps_logs = keeps_logs
+        """The files of the `logging` module are written for real."""
+        self._parent = parent
         self.lock = threading.RLock()
         self.folders: dict[int, str] = {}
         """The path that each descriptor was opened by, for calls with ``dir_fd``."""
@@ -89,7 +92,7 @@ class Overlay:
     def room_in(self, folder: str) -> str:
         """The mirror of `folder`, ready for new entries if the folder exists."""
         self.changes += 1
-        self._root = self._root or os.path.realpath(tempfile.mkdtemp(prefix="lcm-scratch-"))
+        self._root = self._root or os.path.realpath(tempfile.mkdtemp(prefix="lcm-scratch-", dir=self._parent))
         if self.covers(folder):
             for part in reversed(PurePath(folder, "entry").parents[:-1]):
                 self._unfold(f"{self._root}{part}")

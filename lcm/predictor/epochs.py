@@ -1,0 +1,48 @@
+"""A script's epoch, from the cost of its step and the pace of its data loader."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from lcm.cost import Cost, Estimate
+from lcm.cost.epoch import Epoch, LoaderCost
+from lcm.graph import Graph
+from lcm.predictor.predictor import Predictor
+from lcm.tracing.scripts import Loading, ScriptStep
+from lcm.units import duration
+
+
+def with_loading(cost: Cost, step: ScriptStep, predictor: Predictor) -> Cost:
+    """Where the steps differ in size, an epoch goes by their mean."""
+    if (loading := step.loading) is None or cost.time_ms is None:
+        return cost
+    step_ms = loading.batch_ms * loading.batches_per_step
+    loader = LoaderCost(loading.batch_ms, step_ms, loading.workers)
+    epoch = None
+    if loading.batches_per_epoch:
+        costs = [cost, *predictor.with_options(fallback="never").predict_many(step.others)]
+        steps = loading.batches_per_epoch / loading.batches_per_step
+        bounds = [
+            steps * statistics.fmean(_paced_ms(each, part, step.graph, loading) for each in costs)
+            for part in ("value", "low", "high")
+        ]
+        epoch = Epoch(Estimate(bounds[0], bounds[1], bounds[2], "mixed"), math.ceil(round(steps, 6)))
+    reasons = cost.reasons
+    if step_ms > cost.time_ms.value:
+        slow = (
+            f"On this machine the data loader needs {duration(step_ms)} for a step, which is longer than "
+            "the step itself. Give it more workers."
+        )
+        reasons = (slow, *reasons)
+    return replace(cost, loader=loader, epoch=epoch, reasons=reasons)
+
+
+def _paced_ms(cost: Cost, part: str, graph: Graph, loading: Loading) -> float:
+    """A step with its wait for data. Workers load meanwhile, and the main process while the GPU catches up."""
+    time_ms, load_ms = getattr(cost.time_ms, part), loading.batch_ms * loading.batches_per_step
+    if loading.workers:
+        return max(time_ms, load_ms)
+    waits = any(node.sync and node.phase in ("backward", "optimizer") for node in graph.nodes)
+    if waits or graph.target.kind != "cuda" or cost.host_time_ms is None:
+        return time_ms + load_ms
+    return max(time_ms, getattr(cost.host_time_ms, part) + load_ms)

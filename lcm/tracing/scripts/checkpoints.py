@@ -1,0 +1,167 @@
+"""Loading weights without reading them. Tensors of data in the same kinds of file stay real."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from lcm.analytic.work.formats import read_format
+from lcm.tracing.data_dependent import calling_frames
+from lcm.tracing.quantized.weights import mark
+from lcm.tracing.saving import path_to_read
+from lcm.tracing.scripts.recording import ScriptRecorder
+from lcm.tracing.scripts.replacing import ImportWatch, always, wrap
+from lcm.tracing.stand_in import StandIn
+from lcm.tracing.tape import active
+
+_WEIGHT = re.compile(r"\.(weight|bias)$")
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+}
+_MOST_READ_ELEMENTS = 2**12
+"""Small integer tensors beside the weights say how to use them."""
+
+
+def skip_weights(recorder: ScriptRecorder, imports: ImportWatch) -> None:
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # transformers would load in threads, which are not traced.
+    wrap(torch, "load", partial(_load, recorder))
+    for module in ("safetensors", "safetensors.torch"):
+        imports.after(module, lambda library: wrap(library, "safe_open", partial(_open, recorder)))
+    imports.after("bitsandbytes.nn.modules", partial(_quantize_by_marks, recorder))
+
+
+def _names_weights(names: Iterable[Any]) -> bool:
+    return any(isinstance(name, str) and _WEIGHT.search(name) for name in names)
+
+
+def _load(recorder: ScriptRecorder, load: Any, f: Any, map_location: Any = None, *args: Any, **kw: Any) -> Any:
+    """The file is mapped, so only what the script goes on to use is read."""
+    if active.recorder is None:
+        return load(f, map_location, *args, **kw)
+    if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f := path_to_read(f)):
+        kw["mmap"] = True
+    if str(map_location) == "meta":
+        return load(f, map_location, *args, **kw)
+    places: dict[int, str] = {}
+
+    def keep_on_host(storage: Any, location: str) -> Any:
+        named = isinstance(map_location, str | torch.device)
+        places[storage.data_ptr()] = str(map_location) if named else "cpu" if map_location else location
+        return storage
+
+    def placed(value: Any, is_weight: bool = False) -> Any:
+        if isinstance(value, nn.Module):
+            return value._apply(lambda tensor: placed(tensor, isinstance(tensor, nn.Parameter)))
+        if isinstance(value, dict):
+            is_weight = is_weight or _names_weights(value) or "param_groups" in value
+            for key, item in value.items():
+                value[key] = placed(item, is_weight)
+        elif type(value) in (list, tuple):
+            return type(value)(placed(item, is_weight) for item in value)
+        elif type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
+            place = places.get(value.untyped_storage().data_ptr(), "cpu")
+            if value.is_meta:  # It was a stand-in when the script saved it.
+                value = recorder.without_data(value)
+            elif is_weight and value.is_floating_point() and value.dim():
+                value = recorder.without_data(value)
+            return value.to("cuda") if place.startswith("cuda") and recorder.placement.cuda else value
+        return value
+
+    with recorder.paused():
+        loaded = load(f, keep_on_host, *args, **kw)
+    return placed(loaded)
+
+
+class _TensorFile:
+    """In place of what ``safetensors.safe_open`` returns for torch."""
+
+    def __init__(self, recorder: ScriptRecorder, file: Any, device: Any) -> None:
+        self._recorder, self._file, self._device = recorder, file, device
+        self.keys, self.metadata, self.offset_keys = file.keys, file.metadata, file.offset_keys
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._file.__exit__(*exception)
+
+    def get_slice(self, name: str) -> "_TensorSlice":
+        return _TensorSlice(self._file.get_slice(name), partial(self.get_tensor, name))
+
+    def get_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self.get_tensor(name) for name in self.offset_keys()}
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        header = self._file.get_slice(name)
+        shape, dtype = torch.Size(header.get_shape()), _DTYPES.get(header.get_dtype())
+        if dtype is None or not (dtype.is_floating_point or shape.numel() > _MOST_READ_ELEMENTS):
+            return torch.from_numpy(self._file.get_tensor(name)).to(self._device)
+        return self._recorder.without_data(torch.empty(shape, dtype=dtype, device="meta")).to(self._device)
+
+
+class _TensorSlice:
+    def __init__(self, header: Any, whole: Any) -> None:
+        self.get_shape, self.get_dtype, self._whole = header.get_shape, header.get_dtype, whole
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._whole()[index]
+
+
+def _open(
+    recorder: ScriptRecorder, open_file: Any, filename: Any, framework: str, device: Any = "cpu", **kw: Any
+) -> Any:
+    filename = path_to_read(filename)
+    if active.recorder is None or framework not in ("pt", "torch", "pytorch"):
+        return open_file(filename, framework, device, **kw)
+    # For torch the library reserves memory for the whole file, and for NumPy it does not.
+    file = open_file(filename, "numpy")
+    if _names_weights(file.keys()) or any("pretrained" in f.f_code.co_name for f, _ in calling_frames()):
+        return _TensorFile(recorder, file, device)
+    real = _TensorFile(recorder, source := open_file(filename, framework, "cpu", **kw), device)
+    real.get_tensor = lambda name: source.get_tensor(name).to(device)  # type: ignore[method-assign]
+    return real
+
+
+def _quantize_by_marks(recorder: ScriptRecorder, library: Any) -> None:
+    """bitsandbytes' weights become plain stand-ins that are marked with their formats, as in `capture`."""
+    light = SimpleNamespace(packing_format_for_cpu=True)
+
+    def marked(kind: type, data: StandIn, format: str, **attributes: Any) -> torch.Tensor:
+        weight = nn.Parameter(data if data.is_floating_point() else data.half(), requires_grad=False)
+        vars(weight).update(attributes, poses_as=kind)
+        mark(weight, read_format(format))
+        return weight
+
+    def four_bit(new: Any, kind: type, data: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if type(data) is not StandIn:
+            return new(kind, data, *args, **kwargs)
+        settings = vars(new(kind, torch.empty(0, device="meta"), *args, **kwargs))
+        format = f"{'nf4' if settings['compress_statistics'] else 'nf4_fp32_scales'}:{settings['blocksize']}"
+        return marked(kind, data, format, **settings | {"quant_state": light, "bnb_quantized": True})
+
+    def stored(original: Any, data: Any, quantized_stats: Mapping[str, Any], **kwargs: Any) -> torch.Tensor:
+        state = library.QuantState.from_dict(qs_dict=quantized_stats, device="cpu")
+        weight = recorder.without_data(torch.empty(state.shape, dtype=state.dtype, device="meta"))
+        return library.Params4bit(
+            weight.to(kwargs.get("device", "cuda")), blocksize=state.blocksize, compress_statistics=state.nested
+        )
+
+    def eight_bit(new: Any, kind: type, data: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if type(data) is not StandIn:
+            return new(kind, data, *args, **kwargs)
+        if new(kind, torch.empty(0, device="meta"), *args, **kwargs).has_fp16_weights:
+            raise RuntimeError("lcm follows a Linear8bitLt in a script only with has_fp16_weights=False")
+        return marked(kind, data, "int8", CB=None, SCB=None, has_fp16_weights=False)
+
+    wrap(library.Params4bit, "__new__", four_bit)
+    wrap(library.Params4bit, "from_prequantized", stored)
+    wrap(library.Int8Params, "__new__", eight_bit)
+    library.has_avx512bf16 = always(False)

@@ -1,0 +1,79 @@
+"""What lcm and the script's process tell each other, as files in one temporary folder."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from lcm.devices import DeviceSpec
+from lcm.errors import LcmError
+from lcm.graph import Graph
+
+_REQUEST, _REPLY = "request.json", "reply.json"
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    target: str
+    """A file, or the name of a module."""
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.target if self.is_module else Path(self.target).name
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What the script's data loaders do for a step, on this machine."""
+
+    batch_ms: float
+    workers: int
+    batches_per_step: float
+    batches_per_epoch: int | None
+
+
+@dataclass(frozen=True)
+class ScriptStep:
+    graph: Graph
+    others: tuple[Graph, ...] = ()
+    """The other steady steps that were seen, if their shapes vary. `graph` is then the largest."""
+    loading: Loading | None = None
+
+
+def write_request(folder: Path, call: ScriptCall, device: DeviceSpec, timeout_s: float) -> None:
+    request = {"call": asdict(call), "device": asdict(device), "timeout_s": timeout_s}
+    (folder / _REQUEST).write_text(json.dumps(request))
+
+
+def read_request(folder: Path) -> tuple[ScriptCall, DeviceSpec, float]:
+    request = json.loads(
+        (folder / _REQUEST).read_text(),
+        object_hook=lambda fields: {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()},
+    )
+    return ScriptCall(**request["call"]), DeviceSpec(**request["device"]), request["timeout_s"]
+
+
+def write_reply(folder: Path, outcome: ScriptStep | LcmError) -> None:
+    if isinstance(outcome, LcmError):
+        (folder / _REPLY).write_text(json.dumps({"error": str(outcome)}))
+        return
+    graphs = (outcome.graph, *outcome.others)
+    for number, graph in enumerate(graphs):
+        graph.save(folder / f"{number}.json")
+    reply = {"graphs": len(graphs), "loading": outcome.loading and asdict(outcome.loading)}
+    (folder / _REPLY).write_text(json.dumps(reply))
+
+
+def read_reply(folder: Path) -> ScriptStep | None:
+    """None if the process ended without one."""
+    if not (folder / _REPLY).exists():
+        return None
+    reply = json.loads((folder / _REPLY).read_text())
+    if "error" in reply:
+        raise LcmError(reply["error"])
+    # These files are lcm's own, so the fallback may run the ops that they name.
+    graph, *others = (
+        replace(Graph.load(folder / f"{number}.json"), from_file=False) for number in range(reply["graphs"])
+    )
+    return ScriptStep(graph, tuple(others), reply["loading"] and Loading(**reply["loading"]))

@@ -1,0 +1,175 @@
+"""What ``torch.cuda`` and ``torch.accelerator`` tell a script of the GPU that was asked for."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from lcm.analytic.memory import context_bytes
+from lcm.analytic.workspace.kernels import resident_threads
+from lcm.devices import DeviceSpec
+from lcm.errors import LcmError
+from lcm.tracing.scripts.recording import GPU, ScriptRecorder
+from lcm.tracing.scripts.replacing import ImportWatch, always, nothing, wrap
+from lcm.tracing.tape import active
+
+_IGNORED = """_lazy_init init set_device set_device_index set_device_idx set_stream empty_cache ipc_collect
+    manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all reset_peak_memory_stats
+    reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats set_sync_debug_mode
+    set_per_process_memory_fraction _set_allocator_settings _record_memory_history _dump_snapshot"""
+_ZERO = """current_device current_device_index current_device_idx _exchange_device _maybe_exchange_device
+    utilization memory_usage temperature power_draw clock_rate"""
+_HELD = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved device_memory_used"
+_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+
+class _Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    record = wait = nothing
+    query = always(True)
+    elapsed_time = always(1.0)
+
+    def synchronize(self) -> None:
+        _synchronize()
+
+
+class _Stream(nullcontext[Any]):
+    """All work is taken to run on one."""
+
+    device, device_index, cuda_stream = GPU, 0, 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self)
+
+    wait_stream = wait_event = nothing
+    query, is_capturing = always(True), always(False)
+    record_event = always(_Event())
+
+    def synchronize(self) -> None:
+        _synchronize()
+
+
+def hide_gpus() -> None:
+    """For a script that is asked about on the CPU."""
+    _answer({"is_available": always(False), "device_count": always(0)})
+
+
+def pretend_gpu(device: DeviceSpec, recorder: ScriptRecorder, imports: ImportWatch) -> None:
+    major, minor = device.compute_capability or (8, 0)
+    properties = SimpleNamespace(
+        name=device.name,
+        major=major,
+        minor=minor,
+        total_memory=device.memory_bytes,
+        multi_processor_count=device.processors,
+        max_threads_per_multi_processor=resident_threads(device) // device.processors,
+        L2_cache_size=device.cache_bytes,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName=device.name,
+        uuid=uuid.UUID(int=0),
+    )
+
+    def free_and_total(*args: Any, **kwargs: Any) -> tuple[int, int]:
+        free_bytes = device.memory_bytes - context_bytes(device) - recorder.held_bytes()
+        return max(free_bytes, 0), device.memory_bytes
+
+    stream, state = _Stream(), torch.zeros(16, dtype=torch.uint8)
+    _answer(
+        {
+            **dict.fromkeys(_IGNORED.split(), nothing),
+            **dict.fromkeys(_ZERO.split(), always(0)),
+            **dict.fromkeys(_HELD.split(), lambda *args, **kwargs: recorder.held_bytes()),
+            **dict.fromkeys(["mem_get_info", "get_memory_info"], free_and_total),
+            **dict.fromkeys(["current_stream", "default_stream"], always(stream)),
+            **dict.fromkeys(["stream", "device_index"], always(nullcontext())),
+            "is_available": always(True),
+            "device_count": always(1),
+            "current_accelerator": always(torch.device("cuda")),
+            "get_device_name": always(device.name),
+            "get_device_capability": always((major, minor)),
+            "get_device_properties": always(properties),
+            "is_bf16_supported": lambda including_emulation=True: major >= 8 or including_emulation,
+            "is_tf32_supported": always(major >= 8),
+            "is_current_stream_capturing": always(False),
+            "synchronize": _synchronize,
+            "memory_stats": lambda *args, **kwargs: defaultdict(int),
+            "memory_summary": always(""),
+            "get_rng_state": always(state),
+            "get_rng_state_all": always([state]),
+            "initial_seed": torch.initial_seed,
+            "Stream": _Stream,
+            "Event": _Event,
+            "graph": _refuse_graphs,
+            "make_graphed_callables": _refuse_graphs,
+            **{f"{name}Tensor": _tensor_type(getattr(torch, f"{name}Tensor")) for name in _TENSOR_TYPES},
+        }
+    )
+    vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], nothing))
+    vars(torch.cuda.profiler).update(start=nothing, stop=nothing)
+    vars(torch.backends.cudnn).update(version=always(91000))
+    vars(torch).update(Generator=_generator_type(torch.Generator))
+    # These would go on to load or to ask the driver, which a script's answer needs for nothing.
+    imports.after("bitsandbytes.cuda_specs", lambda module: vars(module).update(get_cuda_specs=nothing))
+    imports.after("torch.utils._triton", lambda module: vars(module).update(has_triton=always(False)))
+    wrap(torch.Tensor, "type", _as_type)
+
+
+def _answer(functions: dict[str, Any]) -> None:
+    """torch's own modules call each other's functions, so each has to be replaced in all."""
+    cuda, accelerator = torch.cuda, torch.accelerator
+    for module in (cuda, cuda.memory, cuda.random, accelerator, accelerator.memory):
+        vars(module).update({name: each for name, each in functions.items() if name in vars(module)})
+
+
+def _synchronize(*args: Any, **kwargs: Any) -> None:
+    if active.recorder:
+        active.recorder.synchronize()
+
+
+def _refuse_graphs(*args: Any, **kwargs: Any) -> None:
+    raise LcmError(
+        "lcm cannot follow a CUDA graph that a script captures itself. Turn that off, or use "
+        'torch.compile(mode="reduce-overhead").'
+    )
+
+
+def _tensor_type(on_host: Any) -> Callable[..., torch.Tensor]:
+    """Such as ``torch.cuda.FloatTensor``."""
+
+    class OfTensors(type):
+        dtype, is_cuda = on_host.dtype, True
+
+        def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
+            return on_host(*args).to(GPU)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return torch.is_tensor(value) and value.is_cuda and value.dtype == cls.dtype
+
+    return OfTensors(on_host.__name__, (), {})
+
+
+def _as_type(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if getattr(dtype, "is_cuda", False):
+        return tensor.to(GPU, dtype.dtype)
+    return original(tensor, dtype, *args, **kwargs)
+
+
+def _generator_type(real: Any) -> type:
+    """A generator for the GPU is one for the CPU, since a traced op draws nothing."""
+
+    class OfGenerators(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = None) -> torch.Generator:
+            return real()
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, real)
+
+    return OfGenerators("Generator", (real,), {"__module__": "torch"})

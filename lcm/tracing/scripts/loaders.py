@@ -1,0 +1,144 @@
+"""Watching a script's data loaders, and timing them on this machine."""
+
+import statistics
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import dataloader
+
+from lcm.tracing.scripts.exchange import Loading
+from lcm.tracing.scripts.recording import ScriptRecorder
+from lcm.tracing.scripts.replacing import wrap
+from lcm.tracing.tape import active
+
+_TIMING_S, _TIMED_BATCHES = 2.0, 24
+_EVALUATION_S, _EVALUATED_BATCHES = 2.0, 4
+"""A loader that has fed only forward passes for so long, and for so many batches, ends early."""
+
+
+@dataclass(eq=False)
+class WatchedLoader:
+    loader: Any
+    waits_s: list[float] = field(default_factory=list)
+    uses_device: bool = False
+
+
+class Fetch(NamedTuple):
+    source: WatchedLoader
+    at: int
+    """The number of entries on the tape."""
+    samples: int | None
+
+
+@dataclass(eq=False)
+class _Epoch:
+    source: WatchedLoader
+    progress: tuple[int, int]
+    """The script's forward and backward passes when it began."""
+    started_s: float = field(default_factory=time.monotonic)
+    batches: int = 0
+
+
+class LoaderWatch:
+    def __init__(self, recorder: ScriptRecorder, progress: Callable[[], tuple[int, int]]) -> None:
+        self._recorder, self._progress = recorder, progress
+        self._sources: dict[int, WatchedLoader] = {}
+        self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
+        self._timing = False
+        self.fetches: list[Fetch] = []
+        self.cut_short = False
+        wrap(dataloader.DataLoader, "__iter__", self._start)
+        wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
+
+    def loading(self, start: int, end: int, steps: int) -> Loading | None:
+        """For the batches that were fetched between two entries, which are `steps` steps apart."""
+        counts = Counter(fetch.source for fetch in self.fetches if start < fetch.at <= end)
+        if not counts:  # A short script may have fetched all ahead.
+            counts = Counter(fetch.source for fetch in self.fetches[-1:] if fetch.at <= start and steps == 1)
+        if not counts:
+            return None
+        ((main, batches),) = counts.most_common(1)
+        total_s = sum(self._batch_s(source) * count for source, count in counts.items())
+        length = None
+        with suppress(TypeError, NotImplementedError):
+            length = len(main.loader)
+        return Loading(1e3 * total_s / batches, main.loader.num_workers, batches / steps, length)
+
+    def _start(self, start: Any, loader: Any) -> Any:
+        if active.recorder is None or self._timing:
+            return start(loader)
+        with self._recorder.paused() if loader.num_workers else nullcontext():  # They are forked here.
+            iterator = self._recorder.tape.python.unlogged(start, loader)
+        source = self._sources.setdefault(id(loader), WatchedLoader(loader))
+        self._epochs[iterator] = _Epoch(source, self._progress())
+        return iterator
+
+    def _next(self, fetch: Any, iterator: Any) -> Any:
+        recorder, epoch = self._recorder, self._epochs.get(iterator)
+        if epoch is None or self._timing or recorder.loading:
+            return fetch(iterator)
+        if self._only_evaluates(epoch):
+            self.cut_short = True
+            raise StopIteration
+        at, started_s = len(recorder.tape.entries), time.perf_counter()
+        if active.recorder is None:  # Another thread fetches ahead.
+            batch = fetch(iterator)
+        else:
+            outer, recorder.in_step, recorder.loading = recorder.in_step, False, True
+            try:
+                batch = recorder.tape.python.unlogged(fetch, iterator)
+            finally:
+                recorder.in_step, recorder.loading = outer, False
+            epoch.source.uses_device |= len(recorder.tape.entries) > at
+        epoch.batches += 1
+        epoch.source.waits_s.append(time.perf_counter() - started_s)
+        self.fetches.append(Fetch(epoch.source, at, leading_size(batch)))
+        return batch
+
+    def _only_evaluates(self, epoch: _Epoch) -> bool:
+        forwards, backwards = (now - then for now, then in zip(self._progress(), epoch.progress, strict=True))
+        lasts = time.monotonic() - epoch.started_s > _EVALUATION_S
+        return lasts and not backwards and min(forwards, epoch.batches) >= _EVALUATED_BATCHES
+
+    def _batch_s(self, source: WatchedLoader) -> float:
+        """The script's own waits say little: workers fetch ahead while lcm traces, and tracing slows the rest."""
+        self._timing = True
+        round_size = max(source.loader.num_workers, 1)
+        with nullcontext() if source.uses_device else self._recorder.paused():
+            times_s = _arrivals_s(source.loader, round_size)
+        # The first batch of each worker pays for its start.
+        if rounds := (len(times_s) - 1) // round_size - 1 if len(times_s) > round_size else 0:
+            return (times_s[round_size * (rounds + 1)] - times_s[round_size]) / (rounds * round_size)
+        if len(times_s) > 1:
+            return (times_s[-1] - times_s[0]) / (len(times_s) - 1)
+        return statistics.median(source.waits_s)
+
+
+def leading_size(batch: Any, depth: int = 0) -> int | None:
+    """The first dimension of the first tensor in a batch that has one."""
+    if isinstance(batch, torch.Tensor):
+        return batch.shape[0] if batch.dim() and not batch.is_nested else None
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, Sequence) else ()
+    if isinstance(batch, str | bytes) or depth > 3:
+        return None
+    return next(filter(None, (leading_size(item, depth + 1) for item in items)), None)
+
+
+def _arrivals_s(loader: Any, round_size: int) -> list[float]:
+    """When a new pass over the loader began, and when each batch came."""
+    times_s = []
+    with suppress(Exception):  # It may not be able to start again, and what it gave until then will do.
+        batches = iter(loader)
+        times_s.append(time.perf_counter())
+        for count, _ in enumerate(batches, 1):
+            times_s.append(time.perf_counter())
+            enough = count >= _TIMED_BATCHES * round_size or times_s[-1] - times_s[0] > _TIMING_S
+            if enough and count >= 2 * round_size and count % round_size == 0:
+                break
+    return times_s

@@ -1,0 +1,234 @@
+"""The recorder of a script: data on the host is real, and weights and all on the GPU are stand-ins."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lcm.graph import Target
+from lcm.tracing import internals, layouts, values
+from lcm.tracing.calls import CallTemplate
+from lcm.tracing.data_dependent import UNKNOWN_IS_ONE, calling_frames
+from lcm.tracing.internals import Overload
+from lcm.tracing.recorder import Recorder
+from lcm.tracing.scripts.bookkeeping import Bookkeeping
+from lcm.tracing.scripts.replacing import nothing, wrap
+from lcm.tracing.shapes import map_leaves
+from lcm.tracing.stand_in import HOST, StandIn, new_stand_in
+from lcm.tracing.tape import Allocation, Lease, active
+
+GPU = torch.device("cuda", 0)
+_LIFT = torch.ops.aten.lift_fresh.default
+_UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale_"
+_CHECKS = ("aten.isnan", "aten.isinf")
+_MOVED = "_lcm_on_target"
+_MOST_REAL_ELEMENTS = 2**20
+"""Of a tensor that a module makes while it is built. Its masks and tables are smaller, or are followed."""
+
+
+class ScriptRecorder(Recorder):
+    data_dependent: Bookkeeping
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.data_dependent = Bookkeeping(self, conditions_hold=True)
+        self.in_step = False
+        """A model or an optimizer is running. Its ops on the host are recorded too, for their time."""
+        self.loading = False
+        """A data loader is making a batch."""
+        self.autocasts: dict[int, torch.dtype] = {}
+        """By entry, the dtype of the autocast that a matmul or a convolution ran under."""
+        self.mixed_at: list[int] = []
+        """The entries that a real GPU would refuse, for having tensors on the host."""
+        self._held: list[Allocation] = []
+        self._counted = 0
+
+    def runs_for_real(self, args: Any, kwargs: Any) -> bool:
+        if self.in_step or _has_stand_in(args):
+            return False
+        return not kwargs or not (self._is_target(kwargs.get("device")) or _has_stand_in(kwargs.values()))
+
+    def held_bytes(self) -> int:
+        """What the script's tensors hold on the device now."""
+        allocations = self.tape.allocations
+        self._held = [
+            each for each in (*self._held, *allocations[self._counted :]) if each.freed_after is None
+        ]
+        self._counted = len(allocations)
+        return sum(each.size_bytes for each in self._held if not each.host)
+
+    def without_data(self, like: torch.Tensor) -> StandIn:
+        """A stand-in on the host with the layout of a real tensor or one on "meta"."""
+        spec = layouts.spec_of(like)._replace(offset=0, host=self.placement.separate_host)
+        lease = Lease(self.tape, Allocation(spec.span_bytes, spec.host, len(self.tape.entries) - 1))
+        return new_stand_in(spec, like.dtype, lease, self.device)
+
+    def traced(self, tensor: torch.Tensor) -> StandIn:
+        """A real tensor is data on the host. It is not held, since a script goes through any number."""
+        if type(tensor) is StandIn or tensor.layout != torch.strided or tensor.is_nested:
+            return super().traced(tensor)
+        if id(tensor) in self._read_from_memory or hasattr(tensor, "__tensor_flatten__"):
+            return super().traced(tensor)
+        host = self.placement.separate_host and not hasattr(tensor, _MOVED)
+        stand_in = self.real_tensors.passing(tensor, host)
+        stand_in.lease.allocation.allocated_at = len(self.tape.entries) - 1
+        return stand_in
+
+    def record(self, call: CallTemplate, tensors: list[StandIn]) -> Any:
+        op, at = call.op, len(self.tape.entries)
+        found_inf = tensors[-2].lease.contents if op.name == _UNSCALE else None
+        result = super().record(call, tensors)
+        if found_inf:  # The gradients are finite, so a GradScaler does not skip the update.
+            tensors[-2].lease.contents = found_inf
+        if call.mixes_devices:
+            self.mixed_at.append(at)
+        if torch.is_autocast_enabled("cpu"):
+            self.autocasts[at] = torch.get_autocast_dtype("cpu")
+        if type(result) is StandIn:
+            self._settle_values(op.name, result)
+        return result
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the script's code run as it would without lcm."""
+        outer, active.recorder = active.recorder, None
+        try:
+            with internals.without_dispatch_modes():
+                yield
+        finally:
+            active.recorder = outer
+
+    def _settle_values(self, name: str, result: StandIn) -> None:
+        """Weights have no values. Each unknown scalar is 1, so that all checks of a loss agree."""
+        lease, spec = result.lease, result.spec
+        if lease.allocation.kind == "parameter":
+            lease.contents = None
+        elif spec.shape or spec.item_bytes != lease.allocation.size_bytes:
+            return
+        elif name in _CHECKS:
+            lease.contents = values.assumed(spec, values.constant(False), values.ALL_FINITE)
+        elif lease.contents is None and "float" in spec.dtype:
+            lease.contents = values.assumed(spec, values.constant(1), UNKNOWN_IS_ONE)
+
+    def _is_target(self, device: torch.device | None) -> bool:
+        return device is not None and (device.type == "cuda" or device == self.device != HOST)
+
+    def _dispatch(self, func: Overload, args: Any, kwargs: Any) -> Any:
+        device = kwargs.get("device") if kwargs else None
+        if device is not None and device.type == "meta":
+            with internals.real_tensors():
+                return func(*map_leaves(_on_meta, StandIn, args), **kwargs)
+        if func is _LIFT and args[0] is self.bound_for_target:
+            return super()._dispatch(func, args, kwargs)
+        if not self.runs_for_real(args, kwargs) or _makes_weights(args):
+            return super()._dispatch(func, args, kwargs)
+        if kwargs and kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        with internals.without_spare_key(or_autocast=True):
+            return func(*args, **kwargs or {})
+
+
+def place_tensors(recorder: ScriptRecorder) -> None:
+    """Make tensors move to the GPU and say that they are there, and make weights without data."""
+
+    def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and type(args[0]) in (str, int, torch.device):
+            args = (traced(args[0]), *args[1:])
+            device = args[0]
+        elif (device := kwargs.get("device")) is not None:
+            device = kwargs["device"] = traced(device)
+        if active.recorder is None and recorder._is_target(device):
+            # Another thread fetches ahead. The tensor counts as on the GPU once the step uses it.
+            tensor = original(tensor, *args, **kwargs).cpu()
+            setattr(tensor, _MOVED, True)
+            return tensor
+        return original(tensor, *args, **kwargs)
+
+    def traced(device: str | int | torch.device) -> torch.device:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type == "cuda" and (device.index or not recorder.placement.cuda):
+            raise RuntimeError(f"there is no {device}, since lcm gives a script the one device that -d names")
+        return recorder.device if device.type == "cuda" else device
+
+    def new_parameter(new: Any, kind: type, data: Any = None, requires_grad: bool = True) -> torch.Tensor:
+        if kind is nn.Parameter and active.recorder and _is_plain(data) and not data.is_meta:
+            data = recorder.without_data(data) if data.is_floating_point() else data
+        if type(data) is not StandIn:
+            return new(kind, data, requires_grad)
+        parameter = new(nn.Parameter, data, requires_grad)
+        parameter.lease.allocation.kind, parameter.lease.contents = "parameter", None
+        return parameter
+
+    wrap(torch.Tensor, "to", to)
+    del StandIn.to
+    vars_of: Any = torch.Tensor
+    vars_of.cuda, vars_of.record_stream = StandIn.cuda, nothing
+    vars_of.pin_memory, vars_of.is_pinned = _pinned, lambda tensor, *_: hasattr(tensor, "_lcm_pinned")
+    del StandIn.pin_memory
+    vars_of.data = property(vars_of.data.__get__, _data_setter(vars_of.data.__set__))
+    wrap(nn.Parameter, "__new__", new_parameter)
+    wrap(nn.UninitializedParameter, "materialize", _materialize)
+    for name in ("_no_grad_trunc_normal_", "orthogonal_"):  # They loop on values, or take long.
+        wrap(nn.init, name, lambda init, x, *args, **kw: x if type(x) is StandIn else init(x, *args, **kw))
+    if recorder.placement.cuda:
+        stand_in: Any = StandIn
+        stand_in.device = property(lambda tensor: HOST if tensor.spec.host else GPU)
+        stand_in.is_cuda = property(lambda tensor: not tensor.spec.host)
+        stand_in.get_device = lambda tensor: -1 if tensor.spec.host else 0
+
+
+def _has_stand_in(arguments: Any) -> bool:
+    for value in arguments:
+        kind = type(value)
+        if kind is StandIn or ((kind is list or kind is tuple) and _has_stand_in(value)):
+            return True
+        if kind is torch.Tensor and hasattr(value, _MOVED) and active.recorder:
+            return True
+    return False
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+
+
+def _on_meta(tensor: StandIn) -> torch.Tensor:
+    return torch.empty_strided(tensor.spec.shape, tensor.spec.strides, dtype=tensor.dtype, device="meta")
+
+
+def _makes_weights(args: Any) -> bool:
+    """Whether it is a factory's call for a large tensor, while a module is being built."""
+    if not args or type(args[0]) is not list or not all(type(size) is int for size in args[0]):
+        return False
+    return torch.Size(args[0]).numel() > _MOST_REAL_ELEMENTS and any(
+        frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
+        for frame, _ in calling_frames()
+    )
+
+
+def _pinned(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    pinned = tensor.view_as(tensor) if type(tensor) is StandIn else tensor.clone()
+    pinned._lcm_pinned = True  # type: ignore[attr-defined]
+    return pinned
+
+
+def _data_setter(set_data: Any) -> Any:
+    def set_or_become(tensor: torch.Tensor, data: torch.Tensor) -> None:
+        if type(data) is not StandIn or isinstance(tensor, StandIn):
+            return set_data(tensor, data)
+        # A real tensor with a stand-in's storage would be read from an address that holds nothing.
+        twin = data.detach().requires_grad_(tensor.requires_grad)
+        attributes = vars(tensor) | vars(twin) | {"_is_param": isinstance(tensor, nn.Parameter)}
+        internals.swap_data(tensor, twin)
+        tensor.__class__, twin.__class__ = StandIn, torch.Tensor
+        return vars(tensor).update(attributes)
+
+    return set_or_become
+
+
+def _materialize(materialize: Any, parameter: Any, shape: Any, device: Any = None, dtype: Any = None) -> None:
+    """A lazy module's weight, which torch would turn back into a real one."""
+    empty = torch.empty(shape, device=device or parameter.device, dtype=dtype or parameter.dtype)
+    parameter.__class__ = nn.Parameter
+    parameter.data = nn.Parameter(empty)
