@@ -116,7 +116,8 @@ _NAMES: dict[Kind, str] = {
         linalg_matrix_exp linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_slogdet
         linalg_solve_ex linalg_solve_triangular linalg_svd""",
     "fft": "fft_c2c fft_c2r fft_r2c",
-    "optimizer": "fused_adam fused_adamw fused_sgd fused_adagrad amp_foreach_non_finite_check_and_unscale",
+    "optimizer": """fused_adam fused_adamw fused_sgd fused_adagrad amp_foreach_non_finite_check_and_unscale
+        amp_update_scale""",
     "sync": "local_scalar_dense",
 }
 _KINDS: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -122,7 +122,7 @@ _RULES: dict[str, Callable[[Op, Work], None]] = {
     "euclidean_dist": _euclidean_distances,
     "trilinear": _bilinear,
     **dict.fromkeys(["ctc_loss", "ctc_loss_backward"], _ctc_loss),
-    **dict.fromkeys(["linalg_check_errors", "assert_async", "amp_update_scale"], _small),
+    **dict.fromkeys(["linalg_check_errors", "assert_async"], _small),
     **dict.fromkeys([NATIVE_CONVOLUTION, f"{NATIVE_CONVOLUTION}_backward"], _native_convolution),
     "torchvision.nms": _nms,
     **{

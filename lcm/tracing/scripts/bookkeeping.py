@@ -8,6 +8,7 @@ import torch
 from lcm.tracing import values
 from lcm.tracing.data_dependent import UNKNOWN_IS_ONE, DataDependent, calling_frames, users_line
 from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.scripts.replacing import ImportWatch
 from lcm.tracing.stand_in import StandIn
 
 _LCM = str(Path(__file__).parents[2])
@@ -54,3 +55,9 @@ class Bookkeeping(DataDependent):
                 f"{users_line(callers)} decides on a value that a trace does not have; lcm assumed that "
                 f"{assumption}."
             )
+
+
+def allow_made_up_floats(imports: ImportWatch) -> None:
+    """They are of a subclass, which these two would refuse in a script's checkpoints and reports."""
+    torch.serialization.add_safe_globals([float])
+    imports.after("yaml", lambda yaml: yaml.SafeDumper.add_multi_representer(float, yaml.SafeDumper.represent_float))

@@ -31,7 +31,6 @@ _MOST_READ_ELEMENTS = 2**12
 
 
 def skip_weights(recorder: ScriptRecorder, imports: ImportWatch) -> None:
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # transformers would load in threads, which are not traced.
     wrap(torch, "load", partial(_load, recorder))
     for module in ("safetensors", "safetensors.torch"):
         imports.after(module, lambda library: wrap(library, "safe_open", partial(_open, recorder)))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from lcm.errors import LcmError
 from lcm.graph import Graph
@@ -76,12 +77,13 @@ def found_step(watch: StepWatch, name: str, is_over: bool) -> ScriptStep:
 
 
 def _graph(watch: StepWatch, step: Stretch) -> Graph:
-    recorder, span = watch.recorder, range(step.start, step.end)
+    recorder = watch.recorder
     used = watch.names.used(entry.module for entry in recorder.tape.entries[step.start : step.end])
     tape, microbatches, twins = excerpt(recorder.tape, step, watch.names.renamer(used))
     stepped = [watch.optimizers[n][0] for lap in step.laps for n in lap.marks if n in watch.optimizers]
     optimizer = stepped[0].lower() if stepped and watch.passes else None
-    autocast = next((recorder.autocasts[at] for at in span if at in recorder.autocasts), None)
+    autocasts = pairwise([*watch.autocasts, (step.end, None)])
+    autocast = next((on for (a, on), (b, _) in autocasts if on and a < step.end and b > step.start), None)
     compiled, remark = _compiled(watch, step)
     if remark:
         tape.note(remark)

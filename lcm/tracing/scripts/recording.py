@@ -23,7 +23,7 @@ GPU = torch.device("cuda", 0)
 _LIFT = torch.ops.aten.lift_fresh.default
 _UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale_"
 _CHECKS = ("aten.isnan", "aten.isinf")
-_MOVED = "_lcm_on_target"
+_MOVED, _LIKE = "_lcm_on_target", "_lcm_like"
 _MOST_REAL_ELEMENTS = 2**20
 """Of a tensor that a module makes while it is built. Its masks and tables are smaller, or are followed."""
 
@@ -38,8 +38,6 @@ class ScriptRecorder(Recorder):
         """A model or an optimizer is running. Its ops on the host are recorded too, for their time."""
         self.loading = False
         """A data loader is making a batch."""
-        self.autocasts: dict[int, torch.dtype] = {}
-        """By entry, the dtype of the autocast that a matmul or a convolution ran under."""
         self.mixed_at: list[int] = []
         """The entries that a real GPU would refuse, for having tensors on the host."""
         self._held: list[Allocation] = []
@@ -84,8 +82,6 @@ class ScriptRecorder(Recorder):
             tensors[-2].lease.contents = found_inf
         if call.mixes_devices:
             self.mixed_at.append(at)
-        if torch.is_autocast_enabled("cpu"):
-            self.autocasts[at] = torch.get_autocast_dtype("cpu")
         if type(result) is StandIn:
             self._settle_values(op.name, result)
         return result
@@ -134,6 +130,9 @@ def place_tensors(recorder: ScriptRecorder) -> None:
     """Make tensors move to the GPU and say that they are there, and make weights without data."""
 
     def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if nn.parameter.is_lazy(tensor):
+            vars(tensor)[_LIKE] = _like(tensor).to(*args, **kwargs)
+            return tensor
         if args and type(args[0]) in (str, int, torch.device):
             args = (traced(args[0]), *args[1:])
             device = args[0]
@@ -144,6 +143,8 @@ def place_tensors(recorder: ScriptRecorder) -> None:
             tensor = original(tensor, *args, **kwargs).cpu()
             setattr(tensor, _MOVED, True)
             return tensor
+        if recorder._is_target(device) and _only_labels(tensor):
+            tensor = tensor.as_subclass(torch.Tensor)
         return original(tensor, *args, **kwargs)
 
     def traced(device: str | int | torch.device) -> torch.device:
@@ -169,7 +170,7 @@ def place_tensors(recorder: ScriptRecorder) -> None:
     del StandIn.pin_memory
     vars_of.data = property(vars_of.data.__get__, _data_setter(vars_of.data.__set__))
     wrap(nn.Parameter, "__new__", new_parameter)
-    wrap(nn.UninitializedParameter, "materialize", _materialize)
+    wrap(nn.parameter.UninitializedTensorMixin, "materialize", _materialize)
     for name in ("_no_grad_trunc_normal_", "orthogonal_"):  # They loop on values, or take long.
         wrap(nn.init, name, lambda init, x, *args, **kw: x if type(x) is StandIn else init(x, *args, **kw))
     if recorder.placement.cuda:
@@ -191,6 +192,12 @@ def _has_stand_in(arguments: Any) -> bool:
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+
+
+def _only_labels(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass of a real tensor, such as torchvision's boxes. No stand-in can be one."""
+    plain = type(tensor) in (torch.Tensor, StandIn) or isinstance(tensor, nn.Parameter)
+    return not plain and not hasattr(tensor, "__tensor_flatten__")
 
 
 def _on_meta(tensor: StandIn) -> torch.Tensor:
@@ -227,8 +234,13 @@ def _data_setter(set_data: Any) -> Any:
     return set_or_become
 
 
-def _materialize(materialize: Any, parameter: Any, shape: Any, device: Any = None, dtype: Any = None) -> None:
-    """A lazy module's weight, which torch would turn back into a real one."""
-    empty = torch.empty(shape, device=device or parameter.device, dtype=dtype or parameter.dtype)
-    parameter.__class__ = nn.Parameter
-    parameter.data = nn.Parameter(empty)
+def _like(lazy: torch.Tensor) -> torch.Tensor:
+    """An empty tensor with the device and the dtype that a lazy module's weight has been given."""
+    return vars(lazy).get(_LIKE, torch.empty(0, dtype=lazy.dtype))
+
+
+def _materialize(materialize: Any, lazy: Any, shape: Any, device: Any = None, dtype: Any = None) -> None:
+    """torch would turn it back into a real tensor."""
+    empty = _like(lazy).new_empty(shape, device=device, dtype=dtype)
+    lazy.__class__ = lazy.cls_to_become
+    lazy.data = nn.Parameter(empty) if isinstance(lazy, nn.Parameter) else empty

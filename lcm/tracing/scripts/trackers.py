@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from collections.abc import Callable
 from email.message import Message
 from functools import cache, partial
@@ -98,8 +99,9 @@ def _disabled(init: Any, *args: Any, **kwargs: Any) -> Any:
 def _any_run(store: Any, get_run: Any, run_id: str) -> Any:
     """A script may resume a run of the real store, which is then made anew here."""
     if store._find_run_root(run_id)[1] is None:
-        made = store.create_run("0", "lcm", 0, [], None).info
-        folder = Path(store._get_run_dir("0", made.run_id))
+        experiment = sys.modules["mlflow.tracking.fluent"]._active_experiment_id or "0"
+        made = store.create_run(experiment, "lcm", 0, [], None).info
+        folder = Path(store._get_run_dir(experiment, made.run_id))
         meta = folder / "meta.yaml"
         meta.write_text(meta.read_text().replace(made.run_id, run_id))
         folder.rename(folder.with_name(run_id))

@@ -16,7 +16,6 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lcm.graph.step import OTHER_BACKEND
-from lcm.tracing import values
 from lcm.tracing.options import read_compile
 from lcm.tracing.patches import in_tracing_thread, library_replacements
 from lcm.tracing.python_calls import LIBRARIES
@@ -26,7 +25,6 @@ from lcm.tracing.scripts.loaders import LoaderWatch, leading_size
 from lcm.tracing.scripts.naming import ModuleNames
 from lcm.tracing.scripts.recording import ScriptRecorder
 from lcm.tracing.scripts.replacing import wrap
-from lcm.tracing.stand_in import StandIn
 from lcm.tracing.stepping import label_optimizer_state, remarks_on_states, tensors_in
 from lcm.tracing.tape import active
 
@@ -48,8 +46,10 @@ class StepWatch:
         self.optimizers: dict[int, tuple[str, weakref.ref[Any]]] = {}
         """By their numbers from 1, their classes and themselves."""
         self.compiled: list[tuple[range, bool | str]] = []
+        self.autocasts: list[tuple[int, torch.dtype | None]] = []
+        """The places on the tape where autocast was set, and its dtype from there on."""
         self.remarks: list[str] = []
-        """On the optimizers' states."""
+        """Those that hold for every step."""
         self.held_bytes: dict[Lap, int] = {}
         """What the device holds after each update."""
         self.names = ModuleNames(recorder.scopes.paths, self._watch_generate)
@@ -75,6 +75,8 @@ class StepWatch:
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
         wrap(torch, "compile", self._compile)
+        for name in ("__enter__", "__exit__"):
+            wrap(torch.autocast, name, self._set_autocast)
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
 
@@ -293,6 +295,12 @@ class StepWatch:
             return generate(model, *args, **kwargs)
         return self._call(GENERATE, generate, model, *args, **kwargs)
 
+    def _set_autocast(self, change: Any, *args: Any) -> Any:
+        result = change(*args)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        self.autocasts.append((len(self._entries), dtype))
+        return result
+
     def _compile(self, compile: Any, model: Any = None, **options: Any) -> Any:
         """Nothing is compiled. The entries that would have been are noted, with their mode."""
         if model is None:
@@ -324,15 +332,3 @@ def _mode_of(options: dict[str, Any]) -> bool | str:
     if (options.get("options") or {}).get("triton.cudagraphs"):
         return "reduce-overhead"
     return read_compile(options.get("mode") or True)
-
-
-def never_finish(criteria: Any) -> None:
-    """Made-up tokens must not end a sequence, so transformers' `generate` runs to its limit."""
-
-    def is_done(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        done = original(*args, **kwargs)
-        if type(done) is StandIn:
-            done.lease.contents = values.assumed(done.spec, values.constant(False), None)
-        return done
-
-    wrap(criteria.EosTokenCriteria, "__call__", is_done)

@@ -25,6 +25,7 @@ from lcm.tracing.patches import autocast_reset, tracing_environment
 from lcm.tracing.python_calls import LIBRARIES
 from lcm.tracing.saving import Overlay, undiverted, writes_diverted
 from lcm.tracing.scripts import gpu
+from lcm.tracing.scripts.bookkeeping import allow_made_up_floats
 from lcm.tracing.scripts.checkpoints import skip_weights
 from lcm.tracing.scripts.exchange import ScriptStep, read_request, write_reply
 from lcm.tracing.scripts.findings import account, found_step
@@ -32,7 +33,8 @@ from lcm.tracing.scripts.launching import SEVERAL_PROCESSES
 from lcm.tracing.scripts.recording import ScriptRecorder, place_tensors
 from lcm.tracing.scripts.replacing import ImportWatch, wrap
 from lcm.tracing.scripts.trackers import drop_uploads, silence_trackers
-from lcm.tracing.scripts.watching import StepWatch, never_finish
+from lcm.tracing.scripts.watching import StepWatch
+from lcm.tracing.scripts.hugging_face import adapt_transformers
 
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LCM = str(Path(__file__).parents[2])
@@ -89,10 +91,11 @@ class _ScriptRun:
             gpu.hide_gpus()
         place_tensors(recorder)
         skip_weights(recorder, imports)
+        allow_made_up_floats(imports)
         silence_trackers(imports, self._folder)
         self._watch = watch = StepWatch(recorder, self._timeout_s, self._finish)
         self._spared_hosts = drop_uploads(imports, lambda: bool(watch.calls or watch.passes) and not recorder.loading)
-        imports.after("transformers.generation.stopping_criteria", never_finish)
+        adapt_transformers(imports, watch.remarks.append)
         for owner, name in ((torch.distributed, "init_process_group"), (torch.multiprocessing, "spawn")):
             if hasattr(owner, name):
                 wrap(owner, name, self._refuse_processes)
@@ -118,7 +121,7 @@ class _ScriptRun:
         if isinstance(error, KeyError) and first_line(error).strip("'") in _RANKS:
             return f"{failure}it needs {first_line(error)} from a launcher. {SEVERAL_PROCESSES}"
         kind = "" if isinstance(error, LcmError) else f"{type(error).__name__}: "
-        return f"{failure}{kind}{first_line(error).rstrip('.')}."
+        return f"{failure}{kind if str(error) else ''}{first_line(error).rstrip('.')}."
 
     def _finish(self, is_over: bool = False, failure: str | None = None) -> NoReturn:
         if os.getpid() != self._pid:  # The script has forked.
