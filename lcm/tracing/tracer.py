@@ -28,6 +28,7 @@ from lcm.tracing.substitution import StandInCopier
 
 STEP_OPTIONS = ("train", "loss", "optimizer", "autocast", "compile", "quantization", "microbatches")
 _MAX_HOST_ELEMENTS = 2**22
+_PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.convolution")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class _Attempt:
     with_gradients: bool = False
     conditions_hold: bool = True
     pretends_gpu: bool = True
+    found_on_host: bool = False
+    """An earlier attempt saw the whole model run on the CPU."""
 
 
 def capture(
@@ -131,9 +134,12 @@ def trace(
                     raise failure from (None if failure is error else error)
                 attempt = retry
                 continue
-            if not recorder.placement.separate_host or not (recorder.mixed_devices or _stays_on_host(graph)):
+            if recorder.placement.separate_host and (recorder.mixed_devices or _stays_on_host(graph)):
+                attempt = replace(attempt, separate_host=False)
+            elif recorder.placement.separate_host and _computes_on_host(graph):
+                attempt = replace(attempt, separate_host=False, found_on_host=True)
+            else:
                 return _with_host_work_flagged(replace(graph, target=target))
-            attempt = replace(attempt, separate_host=False)
 
 
 def _record(
@@ -151,7 +157,12 @@ def _record(
     stepper = Stepper(recorder, copier, options, attempt.with_gradients)
     stepper.load(program, args, kwargs)
     quantizer = Quantizer(copier, recorder.target, options)
-    if not attempt.separate_host:
+    if attempt.found_on_host:
+        recorder.tape.note(
+            "The program moves its model to the CPU, as a Trainer does that finds no GPU; lcm kept it on the "
+            "GPU. With `lcm run`, libraries see the GPU too."
+        )
+    elif not attempt.separate_host:
         recorder.tape.note("The program makes tensors without naming a device; lcm put them on the GPU.")
     with ExitStack() as stack:
         stack.callback(copier.restore)
@@ -207,6 +218,16 @@ def _explained(error: Exception, recorder: Recorder) -> LcmError:
 def _stays_on_host(graph: Graph) -> bool:
     specs = (spec for node in graph.nodes for spec in (*node.op.inputs, *node.op.outputs))
     return bool(graph.nodes) and all(spec.host for spec in specs)
+
+
+def _computes_on_host(graph: Graph) -> bool:
+    """Whether next to all of a model's matrix products are there. The GPU would then seem empty."""
+    products = [op for op in graph.nodes.ops if op.name in _PRODUCTS]
+    sizes = {op: sum(spec.numel for spec in op.outputs) for op in products}
+    on_host = {op for op in products if any(spec.host for spec in op.outputs)}
+    if sum(sizes[op] for op in on_host) <= 0.9 * sum(sizes.values()):
+        return False
+    return graph.step.train or any(node.module for node in graph.nodes if node.op in on_host)
 
 
 def _with_host_work_flagged(graph: Graph) -> Graph:

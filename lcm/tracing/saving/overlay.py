@@ -36,10 +36,16 @@ class Overlay:
         """How often the program has asked to change something."""
         self._root = ""
         self._taken: dict[str, None] = {}
+        self._is_shared = False
 
     @property
     def is_empty(self) -> bool:
-        return not self._taken
+        return not (self._taken or self._is_shared)
+
+    def share(self) -> None:
+        """From now on, the files that forked processes write are seen too."""
+        self.room_in(os.sep)
+        self._is_shared = True
 
     def changed(self) -> list[str]:
         """The paths that the program has written or deleted, without its passing temporary files."""
@@ -64,7 +70,11 @@ class Overlay:
         return bool(self._root) and path.startswith(self._root)
 
     def covers(self, path: str) -> bool:
-        return path in self._taken or any(str(folder) in self._taken for folder in PurePath(path).parents)
+        if path in self._taken or any(str(folder) in self._taken for folder in PurePath(path).parents):
+            return True
+        if self._is_shared and os.path.isfile(self._root + path):
+            self._taken[path] = None
+        return path in self._taken
 
     def to_read(self, path: str) -> str:
         return self._root + path if self.covers(path) else path

@@ -192,7 +192,7 @@ def _set_attribute(overlay: Overlay, call: Function, path: Any, *args: Any, **kw
 
 
 READERS: dict[str, Function] = {
-    **dict.fromkeys(["os:access", "os:chdir", "os:listxattr", "os:getxattr"], reading),
+    **dict.fromkeys(["os:access", "os:chdir", "os:listxattr", "os:getxattr", "os:statvfs"], reading),
     "os:stat": _stat,
     "os:lstat": _lstat,
     "os:listdir": _listdir,

@@ -13,7 +13,7 @@ from torch import nn
 
 from lcm.analytic.work.formats import read_format
 from lcm.tracing.data_dependent import calling_frames
-from lcm.tracing.quantized.weights import mark
+from lcm.tracing.quantized.weights import format_marked, mark
 from lcm.tracing.saving import path_to_read
 from lcm.tracing.scripts.recording import ScriptRecorder
 from lcm.tracing.scripts.replacing import ImportWatch, always, wrap
@@ -160,6 +160,11 @@ def _quantize_by_marks(recorder: ScriptRecorder, library: Any) -> None:
             raise RuntimeError("lcm follows a Linear8bitLt in a script only with has_fp16_weights=False")
         return marked(kind, data, "int8", CB=None, SCB=None, has_fp16_weights=False)
 
+    def save(original: Any, layer: Any, *args: Any) -> None:
+        (nn.Linear._save_to_state_dict if format_marked(layer.weight) else original)(layer, *args)
+
+    for layer in (library.Linear4bit, library.Linear8bitLt):
+        wrap(layer, "_save_to_state_dict", save)
     wrap(library.Params4bit, "__new__", four_bit)
     wrap(library.Params4bit, "from_prequantized", stored)
     wrap(library.Int8Params, "__new__", eight_bit)

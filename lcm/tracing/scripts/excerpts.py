@@ -25,7 +25,7 @@ def excerpt(tape: Tape, step: Stretch, rename: Callable[[str], str]) -> Excerpt:
     folded = _folded(entries, step)
     phases = folded or _phases(entries, step)
     # A script's only step makes the optimizer's state, which a steady one finds.
-    kept = [at for at in sorted(phases) if not _makes_state(entries[at], at)]
+    kept = [at for at in sorted(phases) if not _makes_state(entries[at], at, step.end)]
     places = {at: place for place, at in enumerate(kept)}
     main_start = step.laps[-1].start if folded else step.start
     twins: dict[Allocation, Allocation] = {}
@@ -69,9 +69,10 @@ def excerpt(tape: Tape, step: Stretch, rename: Callable[[str], str]) -> Excerpt:
     return Excerpt(own, len(step.laps) if folded else 1, twins)
 
 
-def _makes_state(entry: Entry, at: int) -> bool:
+def _makes_state(entry: Entry, at: int, end: int) -> bool:
     made = [each for each in entry.outputs if each.allocated_at == at]
-    return bool(made) and all(each.kind == "optimizer_state" and each.freed_after is None for each in made)
+    lasting = (each for each in made if each.freed_after is None or each.freed_after >= end - 1)
+    return sum(each.kind == "optimizer_state" for each in lasting) == len(made) > 0
 
 
 def _phases(entries: Sequence[Entry], step: Stretch) -> dict[int, Phase]:
@@ -83,6 +84,8 @@ def _phases(entries: Sequence[Entry], step: Stretch) -> dict[int, Phase]:
             phase = entries[at].phase
             if not trains or (at < lap.forward_end and phase == "optimizer"):
                 phase = "forward"
+            elif lap.forward_end <= at < lap.end and phase == "loss":
+                phase = "backward"
             elif at >= lap.end and (phase != "forward" or not entries[at].module):
                 phase = "optimizer" if lap.marks or lap is step.laps[-1] else "backward"
             phases[at] = phase

@@ -49,7 +49,13 @@ def first_cause(entries: Sequence[Entry], places: range, results: Iterable[Alloc
         if any(each in needed and (each.allocated_at or 0) >= since for each in written):
             needed.update(entry.inputs)
             first = at
+    while first > since and _views(entries[first - 1], needed):  # such as a weight's transpose
+        first -= 1
     return first
+
+
+def _views(entry: Entry, allocations: set[Allocation]) -> bool:
+    return bool(entry.outputs) and not entry.op.mutates and {*entry.outputs} <= allocations & {*entry.inputs}
 
 
 def training_steps(laps: Sequence[Lap], is_over: bool) -> list[Stretch]:

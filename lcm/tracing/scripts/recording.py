@@ -17,13 +17,14 @@ from lcm.tracing.scripts.bookkeeping import Bookkeeping
 from lcm.tracing.scripts.replacing import nothing, wrap
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.stand_in import HOST, StandIn, new_stand_in
-from lcm.tracing.tape import Allocation, Lease, active
+from lcm.tracing.tape import Allocation, Entry, Lease, active
 
 GPU = torch.device("cuda", 0)
 _LIFT = torch.ops.aten.lift_fresh.default
 _UNSCALE = "aten._amp_foreach_non_finite_check_and_unscale_"
 _CHECKS = ("aten.isnan", "aten.isinf")
 _MOVED, _LIKE = "_lcm_on_target", "_lcm_like"
+_set_class = vars(object)["__class__"].__set__  # A stand-in's own attribute can only be read.
 _MOST_REAL_ELEMENTS = 2**20
 """Of a tensor that a module makes while it is built. Its masks and tables are smaller, or are followed."""
 
@@ -40,6 +41,8 @@ class ScriptRecorder(Recorder):
         """A data loader is making a batch."""
         self.mixed_at: list[int] = []
         """The entries that a real GPU would refuse, for having tensors on the host."""
+        self.trained: set[Allocation] = set()
+        """All that has had a gradient, in a module or not."""
         self._held: list[Allocation] = []
         self._counted = 0
 
@@ -95,6 +98,11 @@ class ScriptRecorder(Recorder):
                 yield
         finally:
             active.recorder = outer
+
+    def _after_backward_op(self, entry: Entry, tensors: list[StandIn]) -> None:
+        super()._after_backward_op(entry, tensors)
+        if type(node := internals.running_autograd_node()) is internals.AccumulateGrad:
+            self.trained.add(self.traced(node.variable).lease.allocation)
 
     def _settle_values(self, name: str, result: StandIn) -> None:
         """Weights have no values. Each unknown scalar is 1, so that all checks of a loss agree."""
@@ -168,6 +176,7 @@ def place_tensors(recorder: ScriptRecorder) -> None:
     vars_of.cuda, vars_of.record_stream = StandIn.cuda, nothing
     vars_of.pin_memory, vars_of.is_pinned = _pinned, lambda tensor, *_: hasattr(tensor, "_lcm_pinned")
     del StandIn.pin_memory
+    wrap(torch.Tensor, "new_tensor", _new_tensor)
     vars_of.data = property(vars_of.data.__get__, _data_setter(vars_of.data.__set__))
     wrap(nn.Parameter, "__new__", new_parameter)
     wrap(nn.parameter.UninitializedTensorMixin, "materialize", _materialize)
@@ -220,6 +229,11 @@ def _pinned(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     return pinned
 
 
+def _new_tensor(new: Any, tensor: torch.Tensor, data: Any, *, device: Any = None, **kwargs: Any) -> torch.Tensor:
+    """torch would take the device from the tensor's kind, which is the CPU's."""
+    return new(tensor, data, device=tensor.device if device is None else device, **kwargs)
+
+
 def _data_setter(set_data: Any) -> Any:
     def set_or_become(tensor: torch.Tensor, data: torch.Tensor) -> None:
         if type(data) is not StandIn or isinstance(tensor, StandIn):
@@ -228,7 +242,8 @@ def _data_setter(set_data: Any) -> Any:
         twin = data.detach().requires_grad_(tensor.requires_grad)
         attributes = vars(tensor) | vars(twin) | {"_is_param": isinstance(tensor, nn.Parameter)}
         internals.swap_data(tensor, twin)
-        tensor.__class__, twin.__class__ = StandIn, torch.Tensor
+        _set_class(tensor, StandIn)
+        _set_class(twin, torch.Tensor)
         return vars(tensor).update(attributes)
 
     return set_or_become

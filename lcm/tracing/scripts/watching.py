@@ -197,16 +197,9 @@ class StepWatch:
         """Weights that change between two backward passes have an optimizer, even if it is none of torch's."""
         if self.optimizers or not self.passes or (last := self.passes[-1]).marks:
             return
-        trained = {
-            each.name
-            for entry in self._entries[last.forward_end : last.end]
-            for each in (*entry.inputs, *entry.outputs)
-            if each.kind == "gradient"
-        }
         for at, entry in enumerate(self._entries[last.end :], last.end):
-            written = [entry.inputs[index] for index in entry.op.mutates]
-            if any(each.name in trained and each.kind == "parameter" for each in written):
-                last.marks, last.updated_at = [BY_HAND], at + 1
+            for weight in self.recorder.trained.intersection(entry.inputs[n] for n in entry.op.mutates):
+                weight.kind, last.marks, last.updated_at = "parameter", [BY_HAND], at + 1
 
     def _new_optimizer(self, init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)

@@ -49,6 +49,7 @@ class _ScriptRun:
         self._folder, self._pid = folder, os.getpid()
         self._call, self._device, self._timeout_s = read_request(folder)
         self._overlay = Overlay(str(folder), keeps_logs=False)
+        self._overlay.share()
         self._recorder = ScriptRecorder(target_of(self._device))
         self._stack = ExitStack()
 

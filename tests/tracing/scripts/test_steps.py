@@ -26,7 +26,7 @@ def captured(**options):
 
 
 def calls(graph):
-    return [(node.name, node.module, node.phase, node.op.inputs) for node in graph.nodes]
+    return [(n.name, n.phase != 'optimizer' and n.module, n.phase, n.op.inputs) for n in graph.nodes]
 
 
 def matmuls(graph):
