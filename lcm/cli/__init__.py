@@ -116,7 +116,8 @@ def _app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in COMMANDS:
-        command = import_module(f"lcm.cli.{name}_" if keyword.iskeyword(name) else f"lcm.cli.{name}").command
+        is_taken = keyword.iskeyword(name) or name == run.__name__
+        command = import_module(f"lcm.cli.{name}{'_' * is_taken}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

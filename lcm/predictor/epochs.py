@@ -38,7 +38,7 @@ def with_loading(cost: Cost, step: ScriptStep, predictor: Predictor) -> Cost:
 
 
 def _paced_ms(cost: Cost, part: str, graph: Graph, loading: Loading) -> float:
-    """A step with its wait for data. Workers load meanwhile, and the main process while the GPU catches up."""
+    """A step with its wait for data. Workers load meanwhile, and the main process while the GPU is busy."""
     time_ms, load_ms = getattr(cost.time_ms, part), loading.batch_ms * loading.batches_per_step
     if loading.workers:
         return max(time_ms, load_ms)

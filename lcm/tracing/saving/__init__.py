@@ -11,4 +11,13 @@ from lcm.tracing.saving.diversion import (
 )
 from lcm.tracing.saving.overlay import Overlay
 
-__all__ = ["Overlay", "divert_library", "diverted", "is_diverting", "is_replacement", "path_to_read", "undiverted", "writes_diverted"]
+__all__ = [
+    "Overlay",
+    "divert_library",
+    "diverted",
+    "is_diverting",
+    "is_replacement",
+    "path_to_read",
+    "undiverted",
+    "writes_diverted",
+]

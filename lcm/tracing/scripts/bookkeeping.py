@@ -60,4 +60,6 @@ class Bookkeeping(DataDependent):
 def allow_made_up_floats(imports: ImportWatch) -> None:
     """They are of a subclass, which these two would refuse in a script's checkpoints and reports."""
     torch.serialization.add_safe_globals([float])
-    imports.after("yaml", lambda yaml: yaml.SafeDumper.add_multi_representer(float, yaml.SafeDumper.represent_float))
+    imports.after(
+        "yaml", lambda yaml: yaml.SafeDumper.add_multi_representer(float, yaml.SafeDumper.represent_float)
+    )

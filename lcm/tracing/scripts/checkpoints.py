@@ -22,9 +22,17 @@ from lcm.tracing.tape import active
 
 _WEIGHT = re.compile(r"\.(weight|bias)$")
 _DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
 }
 _MOST_READ_ELEMENTS = 2**12
 """Small integer tensors beside the weights say how to use them."""
@@ -41,7 +49,9 @@ def _names_weights(names: Iterable[Any]) -> bool:
     return any(isinstance(name, str) and _WEIGHT.search(name) for name in names)
 
 
-def _load(recorder: ScriptRecorder, load: Any, f: Any, map_location: Any = None, *args: Any, **kw: Any) -> Any:
+def _load(
+    recorder: ScriptRecorder, load: Any, f: Any, map_location: Any = None, *args: Any, **kw: Any
+) -> Any:
     """The file is mapped, so only what the script goes on to use is read."""
     if active.recorder is None:
         return load(f, map_location, *args, **kw)
@@ -67,9 +77,8 @@ def _load(recorder: ScriptRecorder, load: Any, f: Any, map_location: Any = None,
             return type(value)(placed(item, is_weight) for item in value)
         elif type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
             place = places.get(value.untyped_storage().data_ptr(), "cpu")
-            if value.is_meta:  # It was a stand-in when the script saved it.
-                value = recorder.without_data(value)
-            elif is_weight and value.is_floating_point() and value.dim():
+            # One on "meta" was a stand-in when the script saved it.
+            if value.is_meta or (is_weight and value.is_floating_point() and value.dim()):
                 value = recorder.without_data(value)
             return value.to("cuda") if place.startswith("cuda") and recorder.placement.cuda else value
         return value
@@ -150,7 +159,9 @@ def _quantize_by_marks(recorder: ScriptRecorder, library: Any) -> None:
         state = library.QuantState.from_dict(qs_dict=quantized_stats, device="cpu")
         weight = recorder.without_data(torch.empty(state.shape, dtype=state.dtype, device="meta"))
         return library.Params4bit(
-            weight.to(kwargs.get("device", "cuda")), blocksize=state.blocksize, compress_statistics=state.nested
+            weight.to(kwargs.get("device", "cuda")),
+            blocksize=state.blocksize,
+            compress_statistics=state.nested,
         )
 
     def eight_bit(new: Any, kind: type, data: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:

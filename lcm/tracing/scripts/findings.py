@@ -34,7 +34,9 @@ def account(watch: StepWatch) -> str:
         "backward pass": len(watch.passes),
         "optimizer step": updates,
     }
-    seen = [_counted(count, what) for what, count in counts.items() if count or what.endswith(("pass", "step"))]
+    seen = [
+        _counted(count, what) for what, count in counts.items() if count or what.endswith(("pass", "step"))
+    ]
     made = list(dict.fromkeys(name for name, _ in watch.optimizers.values()))
     optimizer = f"made {' and '.join(made)}" if made else "made no optimizer"
     return f"It {optimizer}, and lcm saw {', '.join(seen[:-1])} and {seen[-1]}."
@@ -66,7 +68,7 @@ def found_step(watch: StepWatch, name: str, is_over: bool) -> ScriptStep:
         )
     others = [each for each in alike if each is not step] if varies else []
     others = others[: _MOST_VARIED_OPS // (step.end - step.start)]
-    remarks = [*_remarks(watch, steps, step)]
+    remarks = [*_remarks(watch, steps, step, graph.microbatches)]
     if varies:
         remarks.insert(0, _on_varying_shapes(len(alike), min(sizes.values()) / max(sizes.values())))
     graph = replace(graph, name=name, assumptions=tuple(dict.fromkeys([*remarks, *graph.assumptions])))
@@ -136,12 +138,12 @@ def _compiled(watch: StepWatch, step: Stretch) -> tuple[bool | str, str | None]:
     return share > 0.5 and mode, remark
 
 
-def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch) -> Iterator[str]:
+def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch, microbatches: int) -> Iterator[str]:
     if not watch.passes:
         if watch.optimizers:
             yield f"The script did not train, so this is a forward pass alone. {account(watch)}"
         elif _generates(step):
-            yield "The step is one call of generate, which runs to its limit of tokens."
+            yield "The step is one call of generate. No token that lcm makes up ends it."
         else:
             yield "The script has no optimizer, so the step is its repeated forward pass."
     elif not any(lap.marks for lap in step.laps):
@@ -159,7 +161,12 @@ def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch) -> Itera
     if any(step.start <= at < step.end for at in watch.recorder.mixed_at):
         yield "The step mixes tensors on the CPU with those on the GPU, which a real GPU would refuse."
     yield from watch.remarks
-    if len(step.laps) > 1 and watch.passes:
+    if microbatches > 1:
+        yield (
+            f"The step accumulates {microbatches:,} microbatches. "
+            "Each op of their passes is listed once, with the time of all its calls."
+        )
+    elif len(step.laps) > 1 and watch.passes:
         updates = sum(len(lap.marks) for lap in step.laps)
         yield f"The step has {len(step.laps):,} backward passes and {_counted(updates, 'update')}."
     if watch.loaders.cut_short:

@@ -107,7 +107,7 @@ class LoaderWatch:
         return lasts and not backwards and min(forwards, epoch.batches) >= _EVALUATED_BATCHES
 
     def _batch_s(self, source: WatchedLoader) -> float:
-        """The script's own waits say little: workers fetch ahead while lcm traces, and tracing slows the rest."""
+        """The script's own waits say little: workers fetch ahead while lcm traces, which slows the rest."""
         self._timing = True
         round_size = max(source.loader.num_workers, 1)
         with nullcontext() if source.uses_device else self._recorder.paused():

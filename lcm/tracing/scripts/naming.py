@@ -19,7 +19,7 @@ _MODEL = re.compile(r"#(\d+)\.?")
 
 
 class ModuleNames:
-    """A model is a module with weights that is part of no other. Until the step is known, its path is "#n"."""
+    """A model is a module with weights that is part of no other. Its path is "#n" until the end."""
 
     def __init__(self, paths: dict[int, str], on_new_class: Callable[[type], None]) -> None:
         self._paths, self._on_new_class = paths, on_new_class

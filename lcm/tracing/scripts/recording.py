@@ -39,6 +39,7 @@ class ScriptRecorder(Recorder):
         """A model or an optimizer is running. Its ops on the host are recorded too, for their time."""
         self.loading = False
         """A data loader is making a batch."""
+        self.has_optimizer = False
         self.mixed_at: list[int] = []
         """The entries that a real GPU would refuse, for having tensors on the host."""
         self.trained: set[Allocation] = set()
@@ -229,7 +230,9 @@ def _pinned(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     return pinned
 
 
-def _new_tensor(new: Any, tensor: torch.Tensor, data: Any, *, device: Any = None, **kwargs: Any) -> torch.Tensor:
+def _new_tensor(
+    new: Any, tensor: torch.Tensor, data: Any, *, device: Any = None, **kwargs: Any
+) -> torch.Tensor:
     """torch would take the device from the tensor's kind, which is the CPU's."""
     return new(tensor, data, device=tensor.device if device is None else device, **kwargs)
 

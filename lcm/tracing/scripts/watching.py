@@ -32,7 +32,7 @@ GENERATE = "generate"
 _USUAL_STEPS, _MOST_STEPS = 5, 12
 """More are watched where they differ, or while an optimizer has yet to step."""
 _CHEAP_OPS, _MANY_OPS, _MOST_OPS = 20_000, 100_000, 1_000_000
-"""Past the first two, three and two steps will do. lcm waits no longer than the last for training to begin."""
+"""Past so many ops: three steps will do, two steps will do, and lcm stops waiting for training."""
 _MOST_MICROBATCHES = 2048
 _TRAINS = re.compile(rb"^[^#\n]*(\.backward\(|\.fit\(|Trainer\(|\boptim\b|\.train\(\))", re.MULTILINE)
 
@@ -58,7 +58,9 @@ class StepWatch:
         self._updating: list[bool] = []
         self._batch_size: int | None = None
         self._counting: ExitStack | None = None
-        self._replaced: set[tuple[int, str]] = {(id(owner), name) for owner, name, _ in library_replacements()}
+        self._replaced: set[tuple[int, str]] = {
+            (id(owner), name) for owner, name, _ in library_replacements()
+        }
         self._modules_seen = 0
         self._source_trains: bool | None = None
         self._unlogged = recorder.tape.python.unlogged
@@ -88,7 +90,8 @@ class StepWatch:
         if is_over:
             self._notice_update_by_hand()
         if not self.passes:
-            return history.repeated_laps(self.calls, is_over)
+            has_generated = bool(self.calls) and GENERATE in self.calls[-1].marks
+            return history.repeated_laps(self.calls, is_over or has_generated)
         if self.optimizers or any(lap.marks for lap in self.passes):
             return history.training_steps(self.passes, is_over)
         enough = is_over or len(self.passes) > 8 * _MOST_STEPS or len(self._entries) > 3 * _MANY_OPS
@@ -148,7 +151,7 @@ class StepWatch:
             self.calls.append(Lap(first, end, end, batch_size, [mark]))
         if self.is_late:
             self._stop()
-        if not self.passes and len(self.calls) > 1:
+        if not self.passes and self.calls and (len(self.calls) > 1 or mark == GENERATE):
             if len(self.calls) < _MOST_STEPS:
                 self.names.label()
             patient = self.expects_training() and end - self.calls[0].start < _MOST_OPS
@@ -194,7 +197,7 @@ class StepWatch:
         return lap
 
     def _notice_update_by_hand(self) -> None:
-        """Weights that change between two backward passes have an optimizer, even if it is none of torch's."""
+        """Weights that change between two backward passes have an optimizer, if none of torch's."""
         if self.optimizers or not self.passes or (last := self.passes[-1]).marks:
             return
         for at, entry in enumerate(self._entries[last.end :], last.end):
@@ -203,6 +206,7 @@ class StepWatch:
 
     def _new_optimizer(self, init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
+        self.recorder.has_optimizer = True
         self.optimizers[len(self.optimizers) + 1] = type(optimizer).__name__, weakref.ref(optimizer)
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -257,7 +261,9 @@ class StepWatch:
 
     def is_plain(self, step: Stretch) -> bool:
         """Whether no model runs after its update, as in an evaluation."""
-        return not any(max(step.laps[-1].updated_at, step.laps[-1].end) < c.end <= step.end for c in self.calls)
+        return not any(
+            max(step.laps[-1].updated_at, step.laps[-1].end) < c.end <= step.end for c in self.calls
+        )
 
     def _count_python(self) -> None:
         if self._counting is None:
@@ -278,10 +284,11 @@ class StepWatch:
 
     def _watch_generate(self, kind: type) -> None:
         for owner in kind.__mro__:
-            if callable(method := vars(owner).get(GENERATE)) and not hasattr(method, "is_watched"):
-                if not isinstance(method, staticmethod | type):
-                    wrap(owner, GENERATE, self._generate)
-                    getattr(owner, GENERATE).is_watched = True
+            method = vars(owner).get(GENERATE)
+            is_method = callable(method) and not isinstance(method, staticmethod | type)
+            if is_method and not hasattr(method, "is_watched"):
+                wrap(owner, GENERATE, self._generate)
+                getattr(owner, GENERATE).is_watched = True
 
     def _generate(self, generate: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if self._busy or active.recorder is None:

@@ -29,12 +29,12 @@ from lcm.tracing.scripts.bookkeeping import allow_made_up_floats
 from lcm.tracing.scripts.checkpoints import skip_weights
 from lcm.tracing.scripts.exchange import ScriptStep, read_request, write_reply
 from lcm.tracing.scripts.findings import account, found_step
+from lcm.tracing.scripts.hugging_face import adapt_transformers
 from lcm.tracing.scripts.launching import SEVERAL_PROCESSES
 from lcm.tracing.scripts.recording import ScriptRecorder, place_tensors
 from lcm.tracing.scripts.replacing import ImportWatch, wrap
 from lcm.tracing.scripts.trackers import drop_uploads, silence_trackers
 from lcm.tracing.scripts.watching import StepWatch
-from lcm.tracing.scripts.hugging_face import adapt_transformers
 
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LCM = str(Path(__file__).parents[2])
@@ -95,8 +95,10 @@ class _ScriptRun:
         allow_made_up_floats(imports)
         silence_trackers(imports, self._folder)
         self._watch = watch = StepWatch(recorder, self._timeout_s, self._finish)
-        self._spared_hosts = drop_uploads(imports, lambda: bool(watch.calls or watch.passes) and not recorder.loading)
-        adapt_transformers(imports, watch.remarks.append)
+        self._spared_hosts = drop_uploads(
+            imports, lambda: bool(watch.calls or watch.passes) and not recorder.loading
+        )
+        adapt_transformers(imports, recorder, watch.remarks)
         for owner, name in ((torch.distributed, "init_process_group"), (torch.multiprocessing, "spawn")):
             if hasattr(owner, name):
                 wrap(owner, name, self._refuse_processes)
@@ -139,7 +141,7 @@ class _ScriptRun:
             with undiverted():
                 write_reply(self._folder, outcome)
             if self._recorder.data_dependent.has_made_up:
-                os.write(2, b"\nlcm: Any loss that the script has printed is made up.\n")
+                os.write(2, b"\nlcm: Any loss or text that the script has printed is made up.\n")
         except BaseException:
             traceback.print_exc()
         finally:
@@ -156,7 +158,8 @@ class _ScriptRun:
         unfinished = not watch.passes and watch.expects_training()
         if failure and (unfinished or len(watch.steps(is_over=True)) < 2):
             raise LcmError(f"{failure} {account(watch)}" if watch.calls or watch.passes else failure)
-        paths = self._changed_paths()
+        here = f"{Path.cwd()}{os.sep}"  # Those elsewhere are mostly the caches of libraries.
+        paths = sorted(self._changed_paths(), key=lambda path: not path.startswith(here))
         step = found_step(watch, name, is_over or bool(failure))
         remarks = [f"After this step, {failure}"] if failure else []
         if paths:

@@ -12,6 +12,13 @@ from lcm.tracing.scripts.exchange import read_reply, write_request
 HEADER = "import sys, torch\nfrom torch import nn\nfrom torch.utils.data import DataLoader, TensorDataset\n"
 # Only what does not ask about a GPU as it is imported may be there before the script's process is set up.
 _PRELOADED = ["lcm.tracing.scripts.worker", "torch._dynamo", "pandas", "scipy.signal", "sklearn.metrics"]
+_PRELOADED += [
+    "mlflow",
+    "matplotlib.pyplot",
+    "huggingface_hub.hf_api",
+    "torchvision",
+    "torch.distributed.fsdp",
+]
 _START = """
 import multiprocessing, os
 multiprocessing.set_start_method(None, force=True)

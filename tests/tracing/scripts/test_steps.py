@@ -26,7 +26,7 @@ def captured(**options):
 
 
 def calls(graph):
-    return [(n.name, n.phase != 'optimizer' and n.module, n.phase, n.op.inputs) for n in graph.nodes]
+    return [(n.name, n.phase != "optimizer" and n.module, n.phase, n.op.inputs) for n in graph.nodes]
 
 
 def matmuls(graph):
@@ -192,7 +192,8 @@ def test_weights_may_be_updated_by_hand(run_script):
 
 def test_of_steps_that_vary_the_largest_counts(run_script):
     step = run_script(
-        TRAINING + "for i in range(99):\n    model(x[: 200 if i == 3 else 20 + i]).sum().backward(); optimizer.step()"
+        TRAINING
+        + "for i in range(99):\n    model(x[: 200 if i == 3 else 20 + i]).sum().backward(); optimizer.step()"
     )
     assert step.graph.batch_size == 200
     assert said(step.graph, "differ in size")
@@ -206,7 +207,9 @@ def test_a_script_without_an_optimizer_has_its_forward_pass(run_script):
 
 
 def test_a_compiled_model_is_costed_as_compiled(run_script):
-    source = f"{TRAINING}model = torch.compile(model, mode='reduce-overhead')\nmodel._orig_mod\nwhile True: {STEP}"
+    source = (
+        f"{TRAINING}model = torch.compile(model, mode='reduce-overhead')\nmodel._orig_mod\nwhile True: {STEP}"
+    )
     graph = run_script(source).graph
     assert graph.step.compile == "reduce-overhead"
     assert calls(graph) == calls(captured())
@@ -237,7 +240,10 @@ def test_the_cpu_can_be_asked_for_and_measured(run_script):
             f"{TRAINING}for _ in range(7): model(x).sum().backward()",
             "It made AdamW, and lcm saw 7 forward passes, 7 backward passes and no optimizer step",
         ),
-        (f"{TRAINING}model(x); model(x); model(x[:, :3])", r"failed at train.py:\d+: RuntimeError.*2 forward"),
+        (
+            f"{TRAINING}model(x); model(x); model(x[:, :3])",
+            r"failed at train.py:\d+: RuntimeError.*2 forward",
+        ),
         ("sys.exit(4)", "stopped with exit code 4"),
         ("def f(:", "SyntaxError"),
         ("import os; os.environ['LOCAL_RANK']", "needs 'LOCAL_RANK' from a launcher"),

@@ -38,14 +38,15 @@ assert torch.amp.GradScaler().is_enabled()
 torch.cuda.set_device(0); torch.cuda.manual_seed_all(0); torch.cuda.empty_cache()
 assert torch.ones(2).pin_memory().is_pinned() and torch.ones(2, pin_memory=True).sum() == 2
 made = [
-    torch.ones(2).cuda(), torch.ones(2).to(0), torch.ones(2, device="cuda:0"), torch.ones(2).type(torch.cuda.FloatTensor),
+    torch.ones(2).cuda(), torch.ones(2).to(0), torch.ones(2, device="cuda:0"),
+    torch.ones(2).type(torch.cuda.FloatTensor),
     torch.tensor([1.0, 1.0], device="cuda"), torch.as_tensor(torch.ones(2), device=torch.device("cuda")),
 ]
 made += [torch.ones(2, device=made[0].device), made[0].new_tensor([1, 1]), torch.ones(2).to(made[0])]
 with torch.device("cuda"):
     made += [torch.ones(2), torch.tensor([1, 1])]
 for tensor in made:
-    assert tensor.is_cuda and tensor.device == torch.device("cuda:0") and tensor.cpu().device.type == "cpu", [t.is_cuda for t in made]
+    assert tensor.is_cuda and tensor.device == torch.device("cuda:0") and tensor.cpu().device.type == "cpu"
     assert tensor.tolist() == [1, 1]
 before = torch.cuda.memory_allocated()
 noise = torch.randn(2**18, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
