@@ -115,7 +115,7 @@ def _graph(watch: StepWatch, step: Stretch) -> Graph:
 
 def _batch_size(watch: StepWatch, step: Stretch, microbatches: int) -> int | None:
     """That of one microbatch where they are folded. Several passes over one batch count it once."""
-    fetches = watch.loaders.fetches
+    fetches = watch.loaders.for_steps()
     earlier = [fetch for fetch in fetches if fetch.at <= step.laps[0].forward_end]
     fetched = sum(step.start < fetch.at <= step.end for fetch in fetches)
     sizes = [lap.batch_size or 0 for lap in step.laps]
@@ -192,6 +192,8 @@ def _elements(watch: StepWatch, step: Stretch) -> int:
 
 def _share_on_host(graph: Graph) -> float:
     """Of the weights that it uses."""
+    if all(spec.host for op in graph.nodes.ops for spec in op.outputs):
+        return 1
     used = {number for node in graph.nodes for number in node.inputs if node.name != "aten._to_copy"}
     weights = [each for number in used if (each := graph.storages[number]).kind == "parameter"]
     return sum(each.size_bytes for each in weights if each.host) / (sum(e.size_bytes for e in weights) or 1)

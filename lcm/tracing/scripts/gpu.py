@@ -120,6 +120,8 @@ def pretend_gpu(device: DeviceSpec, recorder: ScriptRecorder, imports: ImportWat
     imports.after("bitsandbytes.cuda_specs", lambda module: vars(module).update(get_cuda_specs=nothing))
     imports.after("torch.utils._triton", lambda module: vars(module).update(has_triton=always(False)))
     wrap(torch.Tensor, "type", _as_type)
+    wrap(torch, "set_default_tensor_type", _set_default_type)
+    wrap(torch.nn.RNNBase, "flatten_parameters", nothing)  # It hands the weights to cuDNN.
 
 
 def _answer(functions: dict[str, Any]) -> None:
@@ -157,9 +159,26 @@ def _tensor_type(on_host: Any) -> Callable[..., torch.Tensor]:
 
 
 def _as_type(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if getattr(dtype, "is_cuda", False):
-        return tensor.to(GPU, dtype.dtype)
+    if dtype is None:
+        return original(tensor).replace("torch.", "torch.cuda." if tensor.is_cuda else "torch.")
+    if on_gpu := _cuda_type(dtype):
+        return tensor.to(GPU, on_gpu.dtype)
     return original(tensor, dtype, *args, **kwargs)
+
+
+def _set_default_type(original: Any, kind: Any) -> None:
+    on_gpu = _cuda_type(kind)
+    torch.set_default_device(GPU if on_gpu else None)
+    if on_gpu:
+        torch.set_default_dtype(on_gpu.dtype)
+    else:
+        original(kind)
+
+
+def _cuda_type(kind: Any) -> Any:
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        return getattr(torch.cuda, kind.removeprefix("torch.cuda."))
+    return kind if getattr(kind, "is_cuda", False) else None
 
 
 def _generator_type(real: Any) -> type:

@@ -29,13 +29,6 @@ class WatchedLoader:
     uses_device: bool = False
 
 
-class Fetch(NamedTuple):
-    source: WatchedLoader
-    at: int
-    """The number of entries on the tape."""
-    samples: int | None
-
-
 @dataclass(eq=False)
 class _Epoch:
     source: WatchedLoader
@@ -43,12 +36,21 @@ class _Epoch:
     """The script's forward and backward passes when it began."""
     started_s: float = field(default_factory=time.monotonic)
     batches: int = 0
+    evaluates: bool = False
+    """It has fed forward passes and no backward pass."""
+
+
+class Fetch(NamedTuple):
+    epoch: _Epoch
+    at: int
+    """The number of entries on the tape."""
+    samples: int | None
 
 
 class LoaderWatch:
     def __init__(self, recorder: ScriptRecorder, progress: Callable[[], tuple[int, int]]) -> None:
         self._recorder, self._progress = recorder, progress
-        self._sources: dict[int, WatchedLoader] = {}
+        self._sources: list[WatchedLoader] = []
         self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
         self._timing = False
         self.fetches: list[Fetch] = []
@@ -58,32 +60,46 @@ class LoaderWatch:
 
     def loading(self, start: int, end: int, steps: int) -> Loading | None:
         """For the batches that were fetched between two entries, which are `steps` steps apart."""
-        counts = Counter(fetch.source for fetch in self.fetches if start < fetch.at <= end)
-        if not counts:  # A short script may have fetched all ahead.
-            counts = Counter(fetch.source for fetch in self.fetches[-1:] if fetch.at <= start and steps == 1)
+        counts = Counter(fetch.epoch.source for fetch in self.for_steps() if start < fetch.at <= end)
         if not counts:
             return None
         ((main, batches),) = counts.most_common(1)
         total_s = sum(self._batch_s(source) * count for source, count in counts.items())
-        length = None
-        with suppress(TypeError, NotImplementedError):
-            length = len(main.loader)
-        return Loading(1e3 * total_s / batches, main.loader.num_workers, batches / steps, length)
+        return Loading(1e3 * total_s / batches, main.loader.num_workers, batches / steps, _length(main.loader))
+
+    def for_steps(self) -> list[Fetch]:
+        """In a script that trains, those of its evaluations are left out."""
+        _, trains = self._progress()
+        return [fetch for fetch in self.fetches if not (trains and fetch.epoch.evaluates)]
 
     def _start(self, start: Any, loader: Any) -> Any:
         if active.recorder is None or self._timing:
             return start(loader)
         with self._recorder.paused() if loader.num_workers else nullcontext():  # They are forked here.
             iterator = self._recorder.tape.python.unlogged(start, loader)
-        source = self._sources.setdefault(id(loader), WatchedLoader(loader))
-        self._epochs[iterator] = _Epoch(source, self._progress())
+        self._epochs[iterator] = _Epoch(self._source_of(loader), self._progress())
         return iterator
+
+    def _source_of(self, loader: Any) -> WatchedLoader:
+        """A script may make its loader anew for each epoch."""
+        running = {epoch.source for epoch in self._epochs.values()}
+        same = [each for each in self._sources if each.loader is loader] or [
+            each for each in self._sources if each not in running and _kind(each.loader) == _kind(loader)
+        ]
+        if not same:
+            self._sources.append(WatchedLoader(loader))
+        source = (same or self._sources)[-1]
+        source.loader = loader
+        return source
 
     def _next(self, fetch: Any, iterator: Any) -> Any:
         recorder, epoch = self._recorder, self._epochs.get(iterator)
         if epoch is None or self._timing or recorder.loading:
             return fetch(iterator)
-        if self._only_evaluates(epoch):
+        forwards, backwards = (now - then for now, then in zip(self._progress(), epoch.progress, strict=True))
+        epoch.evaluates = bool(forwards) and not backwards
+        lasts = time.monotonic() - epoch.started_s > _EVALUATION_S
+        if epoch.evaluates and lasts and min(forwards, epoch.batches) >= _EVALUATED_BATCHES:
             self.cut_short = True
             raise StopIteration
         at, started_s = len(recorder.tape.entries), time.perf_counter()
@@ -98,13 +114,8 @@ class LoaderWatch:
             epoch.source.uses_device |= len(recorder.tape.entries) > at
         epoch.batches += 1
         epoch.source.waits_s.append(time.perf_counter() - started_s)
-        self.fetches.append(Fetch(epoch.source, at, leading_size(batch)))
+        self.fetches.append(Fetch(epoch, at, leading_size([batch])))
         return batch
-
-    def _only_evaluates(self, epoch: _Epoch) -> bool:
-        forwards, backwards = (now - then for now, then in zip(self._progress(), epoch.progress, strict=True))
-        lasts = time.monotonic() - epoch.started_s > _EVALUATION_S
-        return lasts and not backwards and min(forwards, epoch.batches) >= _EVALUATED_BATCHES
 
     def _batch_s(self, source: WatchedLoader) -> float:
         """The script's own waits say little: workers fetch ahead while lcm traces, which slows the rest."""
@@ -121,13 +132,29 @@ class LoaderWatch:
 
 
 def leading_size(batch: Any, depth: int = 0) -> int | None:
-    """The first dimension of the first tensor in a batch that has one."""
+    """The first dimension of the first tensor that has one, or the length of a detector's list of images."""
+    if depth > 1 and type(batch) in (list, tuple) and batch and all(map(_is_image, batch)):
+        return len(batch)
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() and not batch.is_nested else None
     items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, Sequence) else ()
-    if isinstance(batch, str | bytes) or depth > 3:
+    if isinstance(batch, str | bytes) or depth > 4:
         return None
     return next(filter(None, (leading_size(item, depth + 1) for item in items)), None)
+
+
+def _is_image(value: Any) -> bool:
+    return torch.is_tensor(value) and not value.is_nested and value.dim() == 3 and len(value) == 3
+
+
+def _length(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(loader)
+    return None
+
+
+def _kind(loader: Any) -> tuple[Any, ...]:
+    return type(loader.dataset), loader.batch_size, loader.num_workers, _length(loader)
 
 
 def _arrivals_s(loader: Any, round_size: int) -> list[float]:

@@ -230,6 +230,8 @@ class StepWatch:
             gc.disable()
         lap.marks.append(number)
         lap.updated_at = len(self._entries)
+        for weight, _ in tensors_in([group["params"] for group in optimizer.param_groups], set()):
+            weight.kind = "parameter"  # It may belong to no module.
         label_optimizer_state([optimizer])
         if not self._in_backward:
             self.remarks += remarks_on_states([optimizer], self.names.label())
