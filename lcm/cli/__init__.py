@@ -25,6 +25,7 @@ COMMANDS = (
     "run",
     "compare",
     "plan",
+    "serving",
     "measure",
     "profile",
     "store",

@@ -1,0 +1,152 @@
+"""A model to serve: read from its files, traced once, and kept for the questions that follow."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from lcm.analytic.work.formats import format_of, read_format
+from lcm.errors import LcmError, first_line
+from lcm.planning.serving.anatomy import anatomy_of
+from lcm.planning.serving.kernels import Anatomy, Experts, Kernel, Linear
+from lcm.workloads.programs import config_files, hugging_face, stored_formats
+from lcm.workloads.programs.program import Build
+
+ModelLike = Any
+"""A config.json or its folder, a name on the Hub, a model type, or a config or model of transformers."""
+
+_LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
+_UNQUANTISED = ("none", "bf16", "fp16", "bfloat16", "float16")
+_OF_TRANSFORMERS = (
+    "The config names no dtype",
+    "The model's files ask for",
+    "transformers runs",
+    "Its state-",
+)
+"""The starts of remarks on how transformers would run the model, which do not hold in an engine."""
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    name: str
+    anatomy: Anatomy
+    most_tokens: int | None
+    """The length that the model was made for."""
+    caches_fp8: bool
+    """Its files ask for a KV cache in fp8."""
+    remarks: tuple[str, ...]
+    requantized: bool = False
+    """Its weights are in another format than its files say."""
+
+    @cached_property
+    def formats(self) -> tuple[str, ...]:
+        """Of its quantised weights, with the one that most of them have first."""
+        weights: dict[str, int] = {}
+        for _, kernel in self.anatomy.kernels:
+            if isinstance(kernel, Linear | Experts) and kernel.format != "bf16":
+                count = kernel.inner * kernel.columns if isinstance(kernel, Linear) else _weights_of(kernel)
+                weights[kernel.format] = weights.get(kernel.format, 0) + count
+        return tuple(sorted(weights, key=lambda format: -weights[format]))
+
+
+def served_model(model: ModelLike) -> ServedModel:
+    config: Any = getattr(model, "config", model)
+    if hasattr(config, "to_json_string"):
+        name = getattr(config, "name_or_path", "") or config.model_type
+        return _from_text(name, config.to_json_string(use_diff=False))
+    if not isinstance(model, str | os.PathLike):
+        raise LcmError(
+            "The model to serve is the path of a config.json, a name on the Hub or a config of transformers, "
+            f"not a {type(model).__name__}."
+        )
+    name = os.fspath(model).strip()
+    name = name[3:].strip() if name.lower().startswith("hf:") else name
+    return _from_name(name, tuple(_file_versions(name)))
+
+
+def read_quantization(quantization: object) -> str | None:
+    """None keeps what the model's files say, and "bf16" stands for no quantisation."""
+    if quantization is None or quantization == "":
+        return None
+    return "bf16" if str(quantization).strip().lower() in _UNQUANTISED else read_format(quantization)
+
+
+@lru_cache(maxsize=32)
+def quantized(model: ServedModel, format: str | None) -> ServedModel:
+    """The model as its published checkpoints in that format usually are."""
+    if format is None or (model.formats or ("bf16",))[0].startswith(format):  # fp8_block is a kind of fp8.
+        return model
+    kernels = model.anatomy.kernels
+    spares_attention = format_of(format).weight_bits < 8 and any(isinstance(k, Experts) for _, k in kernels)
+    roles = ("mlp",) if spares_attention else ("mlp", "attention")
+
+    def changed(kernel: Kernel) -> Kernel:
+        if isinstance(kernel, Linear):
+            return replace(kernel, format=format if kernel.role in roles else "bf16")
+        return replace(kernel, format=format) if isinstance(kernel, Experts) else kernel
+
+    remark = f"Its attention stays in 16 bits, as in most {format} checkpoints of a mixture of experts."
+    anatomy = replace(model.anatomy, kernels=tuple((path, changed(kernel)) for path, kernel in kernels))
+    remarks = (*model.remarks, *[remark] * spares_attention)
+    return replace(model, anatomy=anatomy, remarks=remarks, caches_fp8=False, requantized=True)
+
+
+def _weights_of(experts: Experts) -> int:
+    return experts.count * experts.hidden * experts.width * (2 + experts.gated)
+
+
+def _file_versions(name: str) -> Iterator[tuple[Any, ...]]:
+    """They key the cache, so that an edited file is read again."""
+    if config_files.is_path(name):
+        config = config_files.find(name, (), ()).absolute()
+        for path in filter(Path.is_file, (config, *(config.parent / file for file in stored_formats.FILES))):
+            yield path, path.stat().st_mtime_ns, path.stat().st_size
+
+
+@lru_cache(maxsize=16)
+def _from_name(name: str, versions: tuple[Any, ...]) -> ServedModel:
+    fields, folder = hugging_face.read(name)
+    is_local = folder is not None and config_files.is_path(name)
+    shown = folder.absolute().name if is_local and folder and Path(name).suffix != ".json" else name
+    return _load(shown, fields, folder)
+
+
+@lru_cache(maxsize=16)
+def _from_text(name: str, text: str) -> ServedModel:
+    return _load(name, json.loads(text), None)
+
+
+def _load(name: str, fields: Mapping[str, Any], folder: Path | None) -> ServedModel:
+    try:
+        program = hugging_face.from_config(fields, Build(), folder)
+        model = program.model
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise LcmError(
+                f"{name} is a {type(model).__name__}, and lcm serves only decoders that generate text. "
+                "For other models, use `lcm predict`."
+            )
+        most_tokens = _most_tokens(model.config.get_text_config())
+        with config_files.offline():
+            anatomy = anatomy_of(model, program.quantization or {}, most_tokens)
+    except LcmError:
+        raise
+    except Exception as error:
+        raise LcmError(f"{name} could not be built: {type(error).__name__}: {first_line(error)}") from error
+    remarks = [
+        each for each in program.remarks if not each.startswith(_OF_TRANSFORMERS) and "--images" not in each
+    ]
+    if any("visual" in path or "vision" in path for path, _ in model.named_modules()):
+        remarks.append("The prompts are taken to be text. The vision tower takes memory and no time.")
+    return ServedModel(name, anatomy, most_tokens, stored_formats.caches_fp8(fields, folder), tuple(remarks))
+
+
+def _most_tokens(config: Any) -> int | None:
+    stated = next(filter(None, (getattr(config, name, None) for name in _LENGTH_FIELDS)), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if stated and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        original = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
