@@ -12,6 +12,16 @@ from collections.abc import Iterable
 PRESSING = {
     "it does not fit": ("It does not fit", "Whether it fits is too close", "It fits only as the allocator"),
     "how it would fit": ("It would fit with",),
+    "a script's run may cost more": (
+        "lcm stopped generate early",
+        "The script did not train",
+        "more on the device after each step",
+        "had not stepped when lcm stopped",
+        "After this step, ",
+        "The data loader also has batches",
+        "The steps differ in size",
+        "the data loader needs",
+    ),
     "what makes it uncertain": (
         "The tracer had to guess",
         "No data backs",
@@ -25,6 +35,8 @@ PRESSING = {
     ),
     "the question may be misread": (
         "needs a real GPU",
+        "moves its model to the CPU",
+        "which a real GPU would refuse",
         "reads values that a trace does not have",
         "has no fake kernel",
         "on large tensors on the host",
@@ -59,6 +71,8 @@ SMALL = (
     "The optimizer's states are",
     "The step accumulates",
     "without naming a device",
+    "What the script saved was dropped",
+    "An evaluation was cut short",
 )
 
 _PHRASES = [*(phrase for phrases in PRESSING.values() for phrase in phrases), *WIDENING, "", *SMALL]

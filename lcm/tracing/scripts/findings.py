@@ -54,9 +54,9 @@ def found_step(watch: StepWatch, name: str, is_over: bool) -> ScriptStep:
     steady = steps[1:] or steps
     if is_over and len(steady) > 1 and not _generates(steady[-1]):  # The last may lack its tail.
         steady = steady[:-1]
-    alike = history.alike(steady, entries)
-    if len(alike) == 1:
-        alike = [step for step in steady if watch.is_plain(step)] or steady
+    steady = [step for step in steady if watch.is_plain(step)] or steady
+    if len(alike := history.alike(steady, entries)) == 1:
+        alike = steady
     sizes = {step.start: _elements(watch, step) for step in alike}
     step = max(reversed(alike), key=lambda each: sizes[each.start])
     varies = max(sizes.values()) > 1.01 * min(sizes.values())
@@ -71,11 +71,18 @@ def found_step(watch: StepWatch, name: str, is_over: bool) -> ScriptStep:
     remarks = [*_remarks(watch, steps, step, graph.microbatches)]
     if varies:
         remarks.insert(0, _on_varying_shapes(len(alike), min(sizes.values()) / max(sizes.values())))
-    graph = replace(graph, name=name, assumptions=tuple(dict.fromkeys([*remarks, *graph.assumptions])))
     # From one forward pass to another, since batches are fetched ahead or between the steps.
     first, last = steps[0].laps[-1], steps[-1].laps[-1]
     span = (first.end, last.end, len(steps) - 1) if len(steps) > 1 else (-1, last.end, 1)
-    return ScriptStep(graph, tuple(_graph(watch, each) for each in others), watch.loaders.loading(*span))
+    loading = watch.loaders.loading(*span)
+    if (ratio := watch.loaders.largest_over(step.laps[-1].forward_end, len(step.laps))) > 1.05:
+        remarks.insert(
+            0,
+            f"The data loader also has batches of {ratio:.1f} times the size of this step's, which need more "
+            "memory. Pad to a fixed length to see the worst case.",
+        )
+    graph = replace(graph, name=name, assumptions=tuple(dict.fromkeys([*remarks, *graph.assumptions])))
+    return ScriptStep(graph, tuple(_graph(watch, each) for each in others), loading)
 
 
 def _graph(watch: StepWatch, step: Stretch) -> Graph:
@@ -83,7 +90,8 @@ def _graph(watch: StepWatch, step: Stretch) -> Graph:
     used = watch.names.used(entry.module for entry in recorder.tape.entries[step.start : step.end])
     tape, microbatches, twins = excerpt(recorder.tape, step, watch.names.renamer(used))
     stepped = [watch.optimizers[n][0] for lap in step.laps for n in lap.marks if n in watch.optimizers]
-    optimizer = stepped[0].lower() if stepped and watch.passes else None
+    by_hand = "updated by hand" if history.BY_HAND in step.laps[-1].marks else None
+    optimizer = (stepped[0].lower() if stepped else by_hand) if watch.passes else None
     autocasts = pairwise([*watch.autocasts, (step.end, None)])
     autocast = next((on for (a, on), (b, _) in autocasts if on and a < step.end and b > step.start), None)
     compiled, remark = _compiled(watch, step)
@@ -145,7 +153,7 @@ def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch, microbat
         elif _generates(step):
             yield "The step is one call of generate. No token that lcm makes up ends it."
         else:
-            yield "The script has no optimizer, so the step is its repeated forward pass."
+            yield "The script does not train, so the step is its repeated forward pass."
     elif not any(lap.marks for lap in step.laps):
         yield "This training step has no optimizer, so neither its update nor its state is counted."
     elif idle := watch.idle_optimizers():

@@ -18,8 +18,10 @@ SEVERAL_PROCESSES = (
     "lcm runs a script as one process on one GPU. Start it that way for one GPU's step, and see "
     "`lcm plan` for several."
 )
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "mpirun", "srun", "torch.distributed.run")
-_LAUNCHERS += ("torch.distributed.launch", "accelerate.commands.launch")
+_LAUNCHERS = (
+    *("torchrun", "accelerate", "deepspeed", "mpirun", "srun"),
+    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+)
 _GRACE_S = 30
 """For the process to say what it saw, once its time is up."""
 # lcm need not be installed, and its folder must not stay on the script's path.

@@ -17,7 +17,7 @@ from lcm.tracing.scripts.recording import ScriptRecorder
 from lcm.tracing.scripts.replacing import wrap
 from lcm.tracing.tape import active
 
-_TIMING_S, _TIMED_BATCHES = 2.0, 24
+_TIMING_S, _TIMED_BATCHES = 1.0, 200
 _EVALUATION_S, _EVALUATED_BATCHES = 2.0, 4
 """A loader that has fed only forward passes for so long, and for so many batches, ends early."""
 
@@ -27,6 +27,8 @@ class WatchedLoader:
     loader: Any
     waits_s: list[float] = field(default_factory=list)
     uses_device: bool = False
+    most_elements: int = 0
+    """Of any batch so far."""
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Fetch(NamedTuple):
     at: int
     """The number of entries on the tape."""
     samples: int | None
+    elements: int
 
 
 class LoaderWatch:
@@ -65,7 +68,16 @@ class LoaderWatch:
             return None
         ((main, batches),) = counts.most_common(1)
         total_s = sum(self._batch_s(source) * count for source, count in counts.items())
-        return Loading(1e3 * total_s / batches, main.loader.num_workers, batches / steps, _length(main.loader))
+        per_step = round(batches / steps) or batches / steps  # A loader may fetch one ahead.
+        return Loading(1e3 * total_s / batches, main.loader.num_workers, per_step, _length(main.loader))
+
+    def largest_over(self, end: int, count: int) -> float:
+        """The largest batch so far, over the largest of the last `count` before an entry."""
+        # One more, since a loader may fetch ahead.
+        recent = [fetch for fetch in self.for_steps() if fetch.at < end][-count - 1 :]
+        if not recent or not (own := max(recent, key=lambda fetch: fetch.elements)).elements:
+            return 1
+        return own.epoch.source.most_elements / own.elements
 
     def for_steps(self) -> list[Fetch]:
         """In a script that trains, those of its evaluations are left out."""
@@ -114,7 +126,9 @@ class LoaderWatch:
             epoch.source.uses_device |= len(recorder.tape.entries) > at
         epoch.batches += 1
         epoch.source.waits_s.append(time.perf_counter() - started_s)
-        self.fetches.append(Fetch(epoch, at, leading_size([batch])))
+        sizes = recorder.tape.python.unlogged(lambda: (leading_size([batch]), _elements(batch)))
+        self.fetches.append(Fetch(epoch, at, *sizes))
+        epoch.source.most_elements = max(epoch.source.most_elements, sizes[1])
         return batch
 
     def _batch_s(self, source: WatchedLoader) -> float:
@@ -122,7 +136,7 @@ class LoaderWatch:
         self._timing = True
         round_size = max(source.loader.num_workers, 1)
         with nullcontext() if source.uses_device else self._recorder.paused():
-            times_s = _arrivals_s(source.loader, round_size)
+            times_s = _arrivals_s(source, round_size)
         # The first batch of each worker pays for its start.
         if rounds := (len(times_s) - 1) // round_size - 1 if len(times_s) > round_size else 0:
             return (times_s[round_size * (rounds + 1)] - times_s[round_size]) / (rounds * round_size)
@@ -143,6 +157,14 @@ def leading_size(batch: Any, depth: int = 0) -> int | None:
     return next(filter(None, (leading_size(item, depth + 1) for item in items)), None)
 
 
+def _elements(batch: Any, depth: int = 0) -> int:
+    """Of its largest tensor."""
+    if isinstance(batch, torch.Tensor):
+        return batch.numel()
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return max((_elements(item, depth + 1) for item in items if depth < 3), default=0)
+
+
 def _is_image(value: Any) -> bool:
     return torch.is_tensor(value) and not value.is_nested and value.dim() == 3 and len(value) == 3
 
@@ -157,14 +179,15 @@ def _kind(loader: Any) -> tuple[Any, ...]:
     return type(loader.dataset), loader.batch_size, loader.num_workers, _length(loader)
 
 
-def _arrivals_s(loader: Any, round_size: int) -> list[float]:
+def _arrivals_s(source: WatchedLoader, round_size: int) -> list[float]:
     """When a new pass over the loader began, and when each batch came."""
     times_s = []
     with suppress(Exception):  # It may not be able to start again, and what it gave until then will do.
-        batches = iter(loader)
+        batches = iter(source.loader)
         times_s.append(time.perf_counter())
-        for count, _ in enumerate(batches, 1):
+        for count, batch in enumerate(batches, 1):
             times_s.append(time.perf_counter())
+            source.most_elements = max(source.most_elements, _elements(batch))
             enough = count >= _TIMED_BATCHES * round_size or times_s[-1] - times_s[0] > _TIMING_S
             if enough and count >= 2 * round_size and count % round_size == 0:
                 break

@@ -180,7 +180,7 @@ def place_tensors(recorder: ScriptRecorder) -> None:
     wrap(torch.Tensor, "new_tensor", _new_tensor)
     vars_of.data = property(vars_of.data.__get__, _data_setter(vars_of.data.__set__))
     wrap(nn.Parameter, "__new__", new_parameter)
-    wrap(nn.parameter.UninitializedTensorMixin, "materialize", _materialize)
+    wrap(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize)
     for name in ("_no_grad_trunc_normal_", "orthogonal_"):  # They loop on values, or take long.
         wrap(nn.init, name, lambda init, x, *args, **kw: x if type(x) is StandIn else init(x, *args, **kw))
     if recorder.placement.cuda:

@@ -31,7 +31,9 @@ def infer(schema: Schema, arguments: dict[str, Any], cuda: bool) -> Any:
     elif schema.in_place:
         result = arguments["self"] if schema.sources else None
     elif schema.name.startswith("aten._foreach_") and not schema.written:
-        result = [layouts.like(spec) for spec in arguments["self"]] if "self" in arguments else NotImplemented
+        # The first is a number in `_foreach_pow(2, tensors)`.
+        lists = [each for each in arguments.values() if isinstance(each, list | tuple)]
+        result = [layouts.like(spec) for spec in lists[0]] if "self" in arguments else NotImplemented
     return _run(schema, arguments, _on_meta, "meta") if result is NotImplemented else result
 
 

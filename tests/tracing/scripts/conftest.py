@@ -13,7 +13,6 @@ HEADER = "import sys, torch\nfrom torch import nn\nfrom torch.utils.data import 
 # Only what does not ask about a GPU as it is imported may be there before the script's process is set up.
 _PRELOADED = ["lcm.tracing.scripts.worker", "torch._dynamo", "pandas", "scipy.signal", "sklearn.metrics"]
 _PRELOADED += [
-    "mlflow",
     "matplotlib.pyplot",
     "huggingface_hub.hf_api",
     "torchvision",

@@ -137,7 +137,7 @@ evaluate()
 optimizer = torch.optim.AdamW(model.parameters())
 for i in range(100):
     {STEP}
-    if i < 2 or i == 3: evaluate()
+    if i % 2: evaluate()
 """
     ).graph
     assert calls(graph) == calls(captured())
@@ -186,8 +186,21 @@ def test_weights_may_be_updated_by_hand(run_script):
                     w -= 0.1 * w.grad
                 w.grad = None
     """).graph
-    assert (graph.step.train, graph.microbatches) == (True, 2)
+    assert (graph.step.optimizer, graph.microbatches, held(graph, "parameter")) == (
+        "updated by hand",
+        2,
+        2**14,
+    )
     assert [node.name for node in graph.nodes if node.phase == "optimizer"] == ["aten.mul", "aten.sub_"]
+
+
+def test_an_optimizer_may_hold_a_bare_tensor(run_script):
+    graph = run_script("""
+        w = torch.randn(64, 64, device="cuda", requires_grad=True)
+        optimizer = torch.optim.Adam([w], capturable=True)
+        while True: (w @ w).sum().backward(); optimizer.step()
+    """).graph
+    assert (held(graph, "parameter"), held(graph, "optimizer_state")) == (2**14, 2**15 + 4)
 
 
 def test_of_steps_that_vary_the_largest_counts(run_script):

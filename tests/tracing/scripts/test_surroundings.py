@@ -45,6 +45,12 @@ made = [
 made += [torch.ones(2, device=made[0].device), made[0].new_tensor([1, 1]), torch.ones(2).to(made[0])]
 with torch.device("cuda"):
     made += [torch.ones(2), torch.tensor([1, 1])]
+made += [torch.ones(2).type("torch.cuda.LongTensor")]
+assert made[0].type() == "torch.cuda.FloatTensor"
+torch.set_default_tensor_type("torch.cuda.FloatTensor")
+made += [torch.ones(2)]
+torch.set_default_tensor_type(torch.FloatTensor)
+assert nn.LSTM(2, 2).cuda()(torch.ones(3, 1, 2).cuda())[0].is_cuda and not torch.ones(2).is_cuda
 for tensor in made:
     assert tensor.is_cuda and tensor.device == torch.device("cuda:0") and tensor.cpu().device.type == "cpu"
     assert tensor.tolist() == [1, 1]
@@ -128,6 +134,25 @@ for i, x in enumerate(DataLoader(Slow(), 4, num_workers={workers}, pin_memory=Tr
     ).loading
     assert (loading.workers, loading.batches_per_step, loading.batches_per_epoch) == (workers, 2, 24)
     assert loading.batch_ms > 0.5 * 20 / max(workers, 1)  # The script itself never had to wait for workers.
+
+
+def test_a_loader_may_be_made_anew_and_share_the_script_with_an_evaluation(run_script):
+    loading = run_script(
+        LOOP
+        + """
+while True:
+    for x in DataLoader(torch.ones(8, 8), 4): step(x)
+    with torch.no_grad():
+        for x in DataLoader(torch.ones(9, 8), 1): model(x.cuda())
+"""
+    ).loading
+    assert (loading.batches_per_step, loading.batches_per_epoch) == (1, 2)
+
+
+def test_a_larger_batch_further_on_is_named(run_script):
+    source = "for x in DataLoader([torch.ones(12 if i == 40 else 4, 8) for i in range(50)], None): step(x)"
+    graph = run_script(LOOP + source).graph
+    assert any("batches of 3.0 times the size" in each for each in graph.assumptions)
 
 
 def test_a_loader_may_have_no_length_and_hold_its_data_on_the_gpu(run_script):
