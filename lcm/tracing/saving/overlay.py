@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -37,6 +38,8 @@ class Overlay:
         self._root = ""
         self._taken: dict[str, None] = {}
         self._is_shared = False
+        self._resolved = lru_cache(maxsize=4096)(os.path.realpath)
+        """The program cannot change where a real folder leads."""
 
     @property
     def is_empty(self) -> bool:
@@ -63,15 +66,18 @@ class Overlay:
             path = os.path.join(self.folders.get(dir_fd) or os.readlink(f"/proc/self/fd/{dir_fd}"), path)
         folder, name = os.path.split(os.path.abspath(path))
         folder = folder.removeprefix(self._root) or os.sep
-        return os.path.join(folder if self.covers(folder) else os.path.realpath(folder), name)
+        return os.path.join(folder if self.covers(folder) else self._resolved(folder), name)
 
     def owns(self, path: str) -> bool:
         """Whether this is a path in the scratch folder, such as the name of a file that was opened there."""
         return bool(self._root) and path.startswith(self._root)
 
     def covers(self, path: str) -> bool:
-        if path in self._taken or any(str(folder) in self._taken for folder in PurePath(path).parents):
-            return True
+        above = path
+        while above:  # Imports and data loaders come here for every file, and pathlib is slow.
+            if above in self._taken:
+                return True
+            above = above.rpartition(os.sep)[0]
         if self._is_shared and os.path.isfile(self._root + path):
             self._taken[path] = None
         return path in self._taken

@@ -200,6 +200,23 @@ torch.save(model, "out/final.pt")
     assert any("saved was dropped" in each for each in graph.assumptions)
 
 
+def test_a_script_reads_what_its_forked_workers_wrote(run_script, tmp_path):
+    (tmp_path / "cache").mkdir()
+    run_script(
+        LOOP
+        + """
+import multiprocessing, os, pathlib
+shard = pathlib.Path("cache/shard")
+worker = multiprocessing.get_context("fork").Process(target=shard.write_text, args=("tokens",))
+worker.start(); worker.join()
+assert shard.read_text() == "tokens"
+os.mkdir("new"); os.statvfs("new")
+while True: step()
+"""
+    )
+    assert not list((tmp_path / "cache").iterdir())
+
+
 @pytest.fixture
 def server():
     """It answers anything on loopback, and lists the requests."""
