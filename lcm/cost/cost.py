@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from lcm.cost import export
+from lcm.cost.epoch import Epoch, LoaderCost
 from lcm.cost.estimate import Estimate
 from lcm.cost.fit import FitVerdict, verdict_of
 from lcm.cost.ops import GroupCost, Key, OpCost, group_by
@@ -112,6 +113,9 @@ class Cost:
     """torch.compile's mode, such as "default"."""
     _op_count: int = 0
     _question: Callable[[], StepDescription] | None = field(default=None, repr=False)
+    loader: LoaderCost | None = None
+    epoch: Epoch | None = None
+    """These two are for a script that has a data loader."""
 
     @property
     def fits(self) -> bool | None:

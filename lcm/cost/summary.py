@@ -126,6 +126,7 @@ def _time_facts(cost: "Cost") -> list[Fact]:
     facts = [("time", f"{duration(time_ms)}, {time_ms.source}{', uncertain' if cost.uncertain else ''}")]
     if time_ms.value:
         facts.append(("throughput", _throughput(cost, 1e3 / time_ms)))
+    facts += [(name, str(each)) for name, each in (("loader", cost.loader), ("epoch", cost.epoch)) if each]
     if cost.bound:
         facts.append(("bound by", _BOUNDS[cost.bound]))
     return facts

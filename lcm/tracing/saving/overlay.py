@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -23,7 +24,10 @@ class Overlay:
     content that is still the user's, so nothing is ever written through one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parent: str | None = None, *, keeps_logs: bool = True) -> None:
+        self.keeps_logs = keeps_logs
+        """The files of the `logging` module are written for real."""
+        self._parent = parent
         self.lock = threading.RLock()
         self.folders: dict[int, str] = {}
         """The path that each descriptor was opened by, for calls with ``dir_fd``."""
@@ -33,10 +37,18 @@ class Overlay:
         """How often the program has asked to change something."""
         self._root = ""
         self._taken: dict[str, None] = {}
+        self._is_shared = False
+        self._resolved = lru_cache(maxsize=4096)(os.path.realpath)
+        """The program cannot change where a real folder leads."""
 
     @property
     def is_empty(self) -> bool:
-        return not self._taken
+        return not (self._taken or self._is_shared)
+
+    def share(self) -> None:
+        """From now on, the files that forked processes write are seen too."""
+        self.room_in(os.sep)
+        self._is_shared = True
 
     def changed(self) -> list[str]:
         """The paths that the program has written or deleted, without its passing temporary files."""
@@ -54,14 +66,21 @@ class Overlay:
             path = os.path.join(self.folders.get(dir_fd) or os.readlink(f"/proc/self/fd/{dir_fd}"), path)
         folder, name = os.path.split(os.path.abspath(path))
         folder = folder.removeprefix(self._root) or os.sep
-        return os.path.join(folder if self.covers(folder) else os.path.realpath(folder), name)
+        return os.path.join(folder if self.covers(folder) else self._resolved(folder), name)
 
     def owns(self, path: str) -> bool:
         """Whether this is a path in the scratch folder, such as the name of a file that was opened there."""
         return bool(self._root) and path.startswith(self._root)
 
     def covers(self, path: str) -> bool:
-        return path in self._taken or any(str(folder) in self._taken for folder in PurePath(path).parents)
+        above = path
+        while above:  # Imports and data loaders come here for every file, and pathlib is slow.
+            if above in self._taken:
+                return True
+            above = above.rpartition(os.sep)[0]
+        if self._is_shared and os.path.isfile(self._root + path):
+            self._taken[path] = None
+        return path in self._taken
 
     def to_read(self, path: str) -> str:
         return self._root + path if self.covers(path) else path
@@ -89,7 +108,7 @@ class Overlay:
     def room_in(self, folder: str) -> str:
         """The mirror of `folder`, ready for new entries if the folder exists."""
         self.changes += 1
-        self._root = self._root or os.path.realpath(tempfile.mkdtemp(prefix="lcm-scratch-"))
+        self._root = self._root or os.path.realpath(tempfile.mkdtemp(prefix="lcm-scratch-", dir=self._parent))
         if self.covers(folder):
             for part in reversed(PurePath(folder, "entry").parents[:-1]):
                 self._unfold(f"{self._root}{part}")
