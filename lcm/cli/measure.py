@@ -62,6 +62,7 @@ def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) 
     """The program that `options.call` built for `name`, with a Builder that lets a worker do the same."""
     from lcm.profiling.live import Builder, UserProgram
     from lcm.tracing.quantized.weights import read_quantization
+    from lcm.workloads.programs.attention import KERNELS
 
     if read_quantization(step.get("quantization")):
         raise LcmError(
@@ -70,6 +71,11 @@ def named_program(name: str, options: ProgramOptions, *given: Any, **step: Any) 
         )
     if "microbatches" in step:
         raise LcmError("lcm measures one microbatch at a time. Leave out --microbatches.")
+    if options.attention in KERNELS:
+        raise LcmError(
+            f"lcm cannot hold a measurement to one attention kernel. Leave out --attention {options.attention}, "
+            "or use sdpa_kernel in a file.py:function."
+        )
     builder = Builder(f"{__name__}:build", json.dumps({"name": name, "options": asdict(options)}))
     program, args, kwargs = given
     return UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer"), builder)

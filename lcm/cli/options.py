@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from lcm import defaults
-from lcm.errors import LcmError
 from lcm.files import expanded
 
 if TYPE_CHECKING:
@@ -66,6 +65,9 @@ class ProgramOptions:
     """How a named program is built, and what one step of it is."""
 
     batch: Annotated[int | None, Option(min=1, help="The batch size. Default: 1.")] = None
+    rebatch: Annotated[
+        int | None, Option(min=1, help="Cut or repeat the inputs of a file.py:function to this batch.")
+    ] = None
     seq: Annotated[int | None, Option(min=1, help="The sequence length.")] = None
     context: Annotated[
         int | None, Option(min=1, help="Cost one decode step over a KV cache of this many tokens.")
@@ -82,6 +84,12 @@ class ProgramOptions:
     ] = False
     dtype: Annotated[str | None, Option(help="The weights' dtype: fp32, fp16 or bf16.")] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the NHWC layout.")] = False
+    attention: Annotated[
+        str | None, Option(metavar="KIND", help="eager, sdpa, or its kernel: flash, efficient, cudnn or math.")
+    ] = None
+    pad: Annotated[
+        str | None, Option(metavar="A,B", help="Round these sizes in the weights up to a multiple of 64.")
+    ] = None
     lora_rank: Annotated[int | None, Option(min=1, help="Train LoRA adapters of this rank alone.")] = None
     lora_targets: Annotated[
         str | None, Option(metavar="A,B", help="The layers that get adapters. Default: all linear ones.")
@@ -120,47 +128,15 @@ class ProgramOptions:
 
     def call(self, function: Callable[..., Named], program: str) -> Named:
         """Build `program`, call `function(model, args, kwargs, **step_options)`, and name the result."""
-        from lcm.graph import Graph, Step
-        from lcm.profiling.settings import torch_settings
-        from lcm.workloads.programs import load_program
+        from lcm.workloads.programs.calling import call_named
 
-        if self.optimizer and not self.train:
-            raise LcmError("--optimizer is part of a training step. Add --train, or leave it out.")
-        build = dataclasses.asdict(self)
-        step = {name: build.pop(name) for name in ("optimizer", "autocast", "compile", "quantization")}
-        if (mode := build.pop("compile_mode")) is not None:
-            step["compile"] = mode
-        if (count := build.pop("microbatches")) not in (None, 1):
-            step["microbatches"] = count
-        settings = Step(matmul_tf32=build.pop("tf32"), cudnn_benchmark=build.pop("cudnn_benchmark"))
-        # What the user's code prints must stay out of the answer.
-        with redirect_stdout(sys.stderr), torch_settings(settings):
-            loaded = load_program(program, stored_formats=self.quantization is None, **build)
-            if isinstance(loaded, Graph):
-                self._refuse_any(program)
-                return function(loaded, (), None)
-            loss = loaded.loss if self.train else None
-            if loaded.quantization:
-                step["quantization"] = loaded.quantization
-            result = function(loaded.model, loaded.args, loaded.kwargs, train=self.train, loss=loss, **step)
-        return _named(result, loaded.name, loaded.remarks)
+        with redirect_stdout(sys.stderr):  # What the user's code prints must stay out of the answer.
+            return call_named(function, program, **vars(self))
 
     def graph(self, program: str, device: "DeviceSpec") -> "Graph":
         from lcm.tracing import as_graph
 
         return self.call(partial(as_graph, device=device), program)
-
-    def _refuse_any(self, program: str) -> None:
-        if given := [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value]:
-            raise LcmError(
-                f"The graph {program} has its shapes and step options. Leave out {', '.join(given)}."
-            )
-
-
-def _named(result: Named, name: str, remarks: tuple[str, ...]) -> Named:
-    field: str = "reasons" if hasattr(result, "reasons") else "assumptions"
-    remarked: dict[str, Any] = {field: (*remarks, *getattr(result, field))}
-    return dataclasses.replace(result, name=name, **remarked)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
@@ -16,13 +15,8 @@ from lcm.graph import Graph
 from lcm.graph.kinds import kind_of
 from lcm.planning.custom_kernel import spec_of
 from lcm.tracing.options import read_compile
+from lcm.workloads.programs.attention import KERNELS, attention_kernel
 
-_ATTENTION = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
 _AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
 
 
@@ -38,8 +32,8 @@ class Variant:
     compile: bool | str = False
 
     def __post_init__(self) -> None:
-        if self.attention is not None and self.attention not in _ATTENTION:
-            raise unknown("attention kernel", str(self.attention), _ATTENTION)
+        if self.attention is not None and self.attention not in KERNELS:
+            raise unknown("attention kernel", str(self.attention), KERNELS)
         object.__setattr__(self, "compile", read_compile(self.compile))
 
     def __str__(self) -> str:
@@ -73,9 +67,7 @@ class Variant:
         before = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
         try:
-            with ExitStack() as stack:
-                if self.attention:
-                    stack.enter_context(sdpa_kernel(_ATTENTION[self.attention]))
+            with attention_kernel(self.attention):
                 yield
         finally:
             torch.backends.cudnn.benchmark = before

@@ -16,6 +16,7 @@ from lcm.errors import LcmError, unknown
 from lcm.files import PathLike
 from lcm.graph import Graph
 from lcm.model.bundle import Bundle, load_bundle
+from lcm.model.forecast import Forecast
 from lcm.model.forecaster import Forecaster
 from lcm.model.v1 import BundleV1
 from lcm.predictor.accumulation import repeated
@@ -243,6 +244,9 @@ class Predictor:
         return _Question(graph, UserProgram(program, args, kwargs, step.get("loss"), step.get("optimizer")))
 
     def _answer(self, questions: list[_Question], budget: Budget) -> Iterator[Cost]:
+        return (cost for cost, _ in self._explained(questions, budget))
+
+    def _explained(self, questions: list[_Question], budget: Budget) -> Iterator[tuple[Cost, Forecast]]:
         device, policy, records = self.device, self._policy, self._records
         graphs = [question.graph for question in questions]
         forecasts = [
@@ -259,7 +263,12 @@ class Predictor:
                 case = narrow(case, question.live, records, policy, budget)
             unkept = records.measurer.store_error if case.records else None
             notes = [f"The measurements were not kept. {unkept}"] if unkept else []
-            yield cost_from(case, device, policy, self._forecaster.bundle.hash, notes)
+            yield cost_from(case, device, policy, self._forecaster.bundle.hash, notes), case.forecast
+
+
+def cost_and_forecast(predictor: Predictor, graph: Graph) -> tuple[Cost, Forecast]:
+    """The cost of a graph for the predictor's device, and the arrays that it was made from."""
+    return next(predictor._explained([_Question(graph, None)], Budget(predictor.budget_s)))
 
 
 def _expands(asked: bool | None) -> bool:

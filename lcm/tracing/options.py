@@ -25,6 +25,7 @@ DTYPE_ALIASES = {
 _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "sgd": ("SGD", {}),
     "sgd_momentum": ("SGD", {"momentum": 0.9}),
+    "sgd_momentum_fused": ("SGD", {"momentum": 0.9, "fused": True}),
     "adam": ("Adam", {}),
     "adamw": ("AdamW", {}),
     **{f"{name.lower()}_fused": (name, {"fused": True}) for name in ("SGD", "Adam", "AdamW")},

@@ -31,6 +31,8 @@ def load_program(spec: str, **options: Any) -> Program | Graph:
     file, _, function = spec.rpartition(":")
     load: Callable[[Build], Program]
     if source.lower() in _LIBRARIES and name:
+        if options.get("rebatch"):
+            raise LcmError(f"Leave out --rebatch: {spec} takes --batch.")
         load = partial(_LIBRARIES[source.lower()], name.strip())
     elif file.lower().endswith(".py") and function:
         load = partial(script.load, file, function)

@@ -1,4 +1,4 @@
-"""What can be done to any model: its dtype and layout, LoRA adapters, and checkpointing."""
+"""What can be done to any model: its dtype, layout and attention, padding, LoRA adapters and checkpointing."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,10 @@ from torch import nn
 from lcm.errors import LcmError, unknown
 from lcm.tracing.options import loss_of, read_dtype
 from lcm.tracing.quantized.weights import format_marked
+from lcm.workloads.programs.attention import set_attention
+from lcm.workloads.programs.checkpointing import enable_checkpointing
 from lcm.workloads.programs.program import Build, Program
+from lcm.workloads.programs.resizing import pad, read_sizes
 
 _LINEAR = ("Linear", "Conv1D", "Linear4bit", "LinearNF4", "LinearFP4", "Linear8bitLt")
 """The classes of torch, GPT-2 and bitsandbytes. Other subclasses of nn.Linear may not be called as one."""
@@ -58,11 +61,15 @@ class LoraLinear(nn.Module):
 def adapted(program: Program, build: Build) -> Program:
     """Apply the options in `build`. The program's model is changed in place."""
     model = program.model
+    if build.attention:
+        set_attention(model, build.attention)
     if not isinstance(model, nn.Module):
         build.refuse(
-            "dtype", "channels_last", "lora_rank", "checkpointing", because="the program is no module"
+            "dtype", "channels_last", "lora_rank", "checkpointing", "pad", because="the program is no module"
         )
         return program
+    for size in read_sizes(build.pad) if build.pad is not None else ():
+        pad(model, size)
     dtype = read_dtype(build.dtype) if build.dtype else None
     if dtype:
         model.to(dtype)
@@ -72,7 +79,7 @@ def adapted(program: Program, build: Build) -> Program:
     if build.lora_rank:
         _add_lora(model, build.lora_rank, build.lora_targets, build.lora_dropout or 0.0)
     if build.checkpointing:
-        _enable_checkpointing(model)
+        enable_checkpointing(model)
     args = tuple(_converted(value, dtype, build.channels_last) for value in program.args)
     kwargs = {name: _converted(value, dtype, build.channels_last) for name, value in program.kwargs.items()}
     return program._replace(args=args, kwargs=kwargs)
@@ -130,18 +137,3 @@ def _lora_layers(model: nn.Module, targets: str | None) -> dict[str, nn.Module]:
             raise unknown("linear layer in --lora-targets", target, names)
         chosen |= found
     return chosen
-
-
-def _enable_checkpointing(model: Any) -> None:
-    if getattr(model, "supports_gradient_checkpointing", False):
-        enable = (
-            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        )
-        enable({"use_reentrant": False})
-    elif hasattr(model, "set_grad_checkpointing"):
-        model.set_grad_checkpointing(True)
-    else:
-        raise LcmError(
-            f"Leave out --checkpointing: {type(model).__name__} has no switch for it. "
-            "lcm follows torch.utils.checkpoint wherever a model calls it."
-        )

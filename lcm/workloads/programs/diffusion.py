@@ -54,15 +54,13 @@ def load(name: str, build: Build) -> Program:
         remarks.append(f"{kind} ignores the config's {', '.join(ignored)}.")
     if not build.dtype:
         remarks.append("The config names no dtype, so lcm took float32. Pass --dtype for another.")
-    if build.checkpointing:
-        model.enable_gradient_checkpointing()
     dtype = read_dtype(build.dtype or torch.float32)
     torch.nn.Module.to(model, dtype)  # Its own `to` logs a warning, whatever it is given.
     kwargs = _inputs(model.train(build.train), build, remarks.append)
     kwargs |= {name: value.to(dtype) for name, value in kwargs.items() if getattr(value, "is_meta", False)}
     program = adapted(
         Program(model, (), kwargs, any_loss, remarks=tuple(remarks)),
-        replace(build, dtype=None, checkpointing=False),
+        replace(build, dtype=None),
     )
     return stored_formats.applied(program, stored_formats.of_weights(model, schemes) if schemes else {})
 

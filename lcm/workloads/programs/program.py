@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lcm.errors import LcmError
+from lcm.workloads.programs.attention import check_attention
 
 
 class Program(NamedTuple):
@@ -45,11 +46,18 @@ class Build:
     """A prefill keeps the logits of every token, and not only of the last."""
     stored_formats: bool = True
     """The weights are quantised as the model's files say."""
+    attention: str | None = None
+    """"eager", "sdpa" or one of its kernels. Whoever runs the program has to allow only that kernel."""
+    pad: str | None = None
+    """Sizes in the weights to round up to a multiple of 64, with commas between, as in "50257"."""
+    rebatch: int | None = None
+    """The samples to cut or repeat the inputs of a user's function to."""
 
     def __post_init__(self) -> None:
-        for name in ("batch", "seq", "context", "image_size", "lora_rank", "images", "static_cache"):
+        check_attention(self.attention)
+        for name in ("batch", "rebatch", "seq", "context", "image_size", "lora_rank", "images", "static_cache"):
             if (value := getattr(self, name)) is not None and value < 1:
-                raise LcmError(f"{_flag(name)} must be 1 or more, not {value}.")
+                raise LcmError(f"{flag_for(name)} must be 1 or more, not {value}.")
         if not self.lora_rank:
             self.refuse("lora_targets", "lora_dropout", because="there are no adapters without --lora-rank")
         if not 0 <= (self.lora_dropout or 0) < 1:
@@ -68,9 +76,9 @@ class Build:
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if any of these options is given. Ignoring one would answer a different question."""
-        if given := [_flag(name) for name in names if getattr(self, name)]:
+        if given := [flag_for(name) for name in names if getattr(self, name)]:
             raise LcmError(f"Leave out {' and '.join(given)}: {because}.")
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return f"--{name.replace('_', '-')}"
