@@ -271,6 +271,16 @@ def cost_and_forecast(predictor: Predictor, graph: Graph) -> tuple[Cost, Forecas
     return next(predictor._explained([_Question(graph, None)], Budget(predictor.budget_s)))
 
 
+def forecasts_of(predictor: Predictor, graphs: Sequence[Graph]) -> list[Forecast]:
+    """For steps that are not issued by torch, and so have no host's time and cannot be measured."""
+    return predictor._forecaster.forecast(graphs, predictor.device, predictor.host)
+
+
+def cost_of_forecast(predictor: Predictor, forecast: Forecast) -> Cost:
+    case = Evidence(forecast.graph, forecast)
+    return cost_from(case, predictor.device, predictor._policy, predictor._forecaster.bundle.hash, ())
+
+
 def _expands(asked: bool | None) -> bool:
     return expands_here() if asked is None else asked
 
