@@ -22,6 +22,7 @@ COMMANDS = (
     "train",
     "evaluate",
     "predict",
+    "advise",
     "compare",
     "plan",
     "measure",

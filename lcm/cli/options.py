@@ -85,7 +85,8 @@ class ProgramOptions:
     dtype: Annotated[str | None, Option(help="The weights' dtype: fp32, fp16 or bf16.")] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the NHWC layout.")] = False
     attention: Annotated[
-        str | None, Option(metavar="KIND", help="eager, sdpa, or its kernel: flash, efficient, cudnn or math.")
+        str | None,
+        Option(metavar="KIND", help="eager, sdpa, or its kernel: flash, efficient, cudnn or math."),
     ] = None
     pad: Annotated[
         str | None, Option(metavar="A,B", help="Round these sizes in the weights up to a multiple of 64.")

@@ -34,7 +34,7 @@ class OutputOptions:
         if self.as_json:
             typer.echo(cost.to_json())
         else:
-            typer.echo(summarise(cost).text(_bold), err=any(is_stdout(path) for path, _ in files))
+            typer.echo(summarise(cost).text(bold), err=any(is_stdout(path) for path, _ in files))
 
 
 def is_stdout(path: Path | None) -> bool:
@@ -44,6 +44,6 @@ def is_stdout(path: Path | None) -> bool:
     return path is not None and descriptor_of(path) == 1
 
 
-def _bold(text: str) -> str:
+def bold(text: str) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return text if plain else typer.style(text, bold=True)

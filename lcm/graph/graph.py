@@ -37,6 +37,8 @@ class Graph:
     """The formats of its quantised weights. Their kernels were chosen for the target."""
     microbatches: int = 1
     """How often the forward and backward passes run for one update. The nodes are those of the last time."""
+    sync_lines: tuple[tuple[str, str, str], ...] = field(default=(), compare=False)
+    """The module, the op's name and the line of each sync in the user's own code. A file keeps none."""
 
     def __len__(self) -> int:
         return len(self.nodes)

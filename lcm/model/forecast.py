@@ -79,7 +79,7 @@ class Forecast:
         """The host and the device err independently, so their effects add in quadrature."""
         device, (below, above) = self._device_spread(float(self.device_ms.sum())), self.host_spreads
         shifts = [(0, 0), (-below, 0), (0, -device), (above, 0), (0, device)]
-        value, *moved = self._steps_ms([*shifts, (-below * _BOTH_LOW, -device * _BOTH_LOW)])
+        value, *moved = self.steps_ms([*shifts, (-below * _BOTH_LOW, -device * _BOTH_LOW)])
         if not value:
             return Estimate.exact(0.0, self._source())
         logs = [math.log(each / value) for each in moved]
@@ -120,7 +120,7 @@ class Forecast:
         notable_ms = NOTABLE_SHARE * self.device_ms.sum()
         reasons = [reason for reason, nodes in self.caveats if open_ms @ nodes > notable_ms]
         if self.host_caveat and len(self.graph):
-            usual_ms, slow_host_ms = self._steps_ms([(0, 0), (self.host_spreads[1], 0)])
+            usual_ms, slow_host_ms = self.steps_ms([(0, 0), (self.host_spreads[1], 0)])
             if slow_host_ms > (1 + NOTABLE_SHARE) * usual_ms:
                 reasons.append(self.host_caveat)
         return tuple(reasons)
@@ -150,7 +150,7 @@ class Forecast:
     def _device_spread(self, total_ms: float) -> float:
         return float(self.device_ms @ self.step_spread) / total_ms if total_ms else 0.0
 
-    def _steps_ms(self, shifts: Sequence[tuple[float, float]]) -> list[float]:
+    def steps_ms(self, shifts: Sequence[tuple[float, float]]) -> list[float]:
         """The step's time for each pair of shifts, in log space, to the host's and the device's times."""
         host, device = np.exp(shifts).T[..., None]
         host_ms, device_ms = host * self.host_ms, device * (self.device_ms + self.idle_ms)

@@ -5,6 +5,7 @@ Each function takes `device` and the other options of `lcm.predict`, or a ready 
 
 from lcm.analytic.collectives import Network
 from lcm.graph.passes.fusion import fuse
+from lcm.planning.advice.search import advise
 from lcm.planning.builder import GraphBuilder
 from lcm.planning.communication import bucket, collective_time
 from lcm.planning.comparing import compare
@@ -23,6 +24,7 @@ __all__ = [
     "GraphBuilder",
     "Network",
     "Plan",
+    "advise",
     "bucket",
     "collective_time",
     "compare",

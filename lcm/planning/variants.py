@@ -92,6 +92,19 @@ def channels_last_copy(module: Any) -> Any:
 
 def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[Any]]) -> list[Variant]:
     """Every mix of the choices that matter to `graph`, plainest first. `chosen` overrides some axes."""
+    axes = choices_for(graph, device)
+    for name, choices in chosen.items():
+        if name not in axes:
+            raise unknown("variant", name, [field.name for field in fields(Variant)])
+        if not isinstance(choices, list | tuple) or not choices:
+            raise LcmError(f"variants[{name!r}] must be a list of choices, not {choices!r}.")
+        axes[name] = choices
+    mixes = (Variant(**dict(zip(axes, mix, strict=True))) for mix in product(*axes.values()))
+    return [replace(v, autocast=spec_of((), v.autocast).dtype) if v.autocast else v for v in mixes]
+
+
+def choices_for(graph: Graph, device: DeviceSpec) -> dict[str, Sequence[Any]]:
+    """The values of each of a Variant's fields that matter to `graph`. The first changes nothing."""
     kinds, on_gpu = {kind_of(node.op) for node in graph.nodes}, device.kind == "cuda"
     kernels = ["flash", "efficient", "cudnn", "math"] if on_gpu else ["math"]
     precisions = [
@@ -103,21 +116,13 @@ def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[
         if kind_of(n.op) in _AUTOCAST_KINDS
         for spec in n.op.inputs[:2]
     )
-    axes: dict[str, Sequence[Any]] = {
+    return {
         "attention": [None, *kernels] if "attention" in kinds else [None],
         "channels_last": [False, True] if "convolution" in kinds else [False],
         "autocast": [None, *precisions] if in_fp32 else [None],
         "cudnn_benchmark": [False, True] if on_gpu and "convolution" in kinds else [False],
         "compile": [False, True],
     }
-    for name, choices in chosen.items():
-        if name not in axes:
-            raise unknown("variant", name, [field.name for field in fields(Variant)])
-        if not isinstance(choices, list | tuple) or not choices:
-            raise LcmError(f"variants[{name!r}] must be a list of choices, not {choices!r}.")
-        axes[name] = choices
-    mixes = (Variant(**dict(zip(axes, mix, strict=True))) for mix in product(*axes.values()))
-    return [replace(v, autocast=spec_of((), v.autocast).dtype) if v.autocast else v for v in mixes]
 
 
 def _channels_last(value: Any) -> Any:

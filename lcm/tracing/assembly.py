@@ -46,7 +46,14 @@ def assemble(tape: Tape, results: Sequence[tuple[Allocation, TensorSpec]]) -> Gr
     assumptions = list(tape.assumptions)
     if (more := len(assumptions) - _MAX_ASSUMPTIONS) > 1:
         assumptions[_MAX_ASSUMPTIONS:] = [f"The trace made {more} more assumptions."]
-    return Graph(tuple(nodes), tuple(storages), outputs, assumptions=tuple(assumptions), guessed=tape.guessed)
+    return Graph(
+        tuple(nodes),
+        tuple(storages),
+        outputs,
+        assumptions=tuple(assumptions),
+        guessed=tape.guessed,
+        sync_lines=tuple(tape.sync_lines),
+    )
 
 
 def _storage(a: Allocation) -> Storage:

@@ -20,6 +20,7 @@ from lcm.tracing.schema import Schema, read_schema
 from lcm.tracing.scopes import Scopes
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.stand_in import HOST, TARGET, StandIn, new_stand_in
+from lcm.tracing.syncs import note_sync
 from lcm.tracing.tape import Allocation, Entry, Lease, Tape, active
 
 aten = torch.ops.aten
@@ -131,6 +132,8 @@ class Recorder:
         op = without_cudnn(call.op) if call.schema.key in CONVOLUTIONS and self.placement.cuda else call.op
         entry = Entry(op, inputs, outputs, *self.scopes.locate(tensors), call.sync, tape.python.take())
         tape.entries.append(entry)
+        if call.sync:
+            note_sync(tape)
         if call.tf32_flag:
             entry.tf32 = call.tf32_flag, uses_tf32(call.tf32_flag)
         values.follow(call, held, leases, self.data_dependent.conditions_hold)
@@ -158,6 +161,7 @@ class Recorder:
         """Make the host wait for all that it has issued."""
         if self.tape.entries and not unless:
             self.tape.entries[-1].sync = True
+            note_sync(self.tape)
 
     def traced(self, tensor: torch.Tensor) -> StandIn:
         if type(tensor) is StandIn and tensor.lease.entries is self.tape.entries:

@@ -48,6 +48,8 @@ class Tape:
     allocations: list[Allocation] = field(default_factory=list)
     assumptions: dict[str, None] = field(default_factory=dict)
     guessed: bool = False
+    sync_lines: dict[tuple[str, str, str], None] = field(default_factory=dict)
+    """As in `Graph`."""
     python: PythonCalls = field(default_factory=PythonCalls)
 
     def note(self, assumption: str, *, guess: bool = False) -> None:

@@ -11,7 +11,7 @@ from lcm.graph import Graph
 from lcm.workloads.programs import diffusion, hugging_face, script, vision
 from lcm.workloads.programs.program import Build, Program
 
-__all__ = ["Build", "Program", "load_program"]
+__all__ = ["Build", "Program", "is_function", "load_program"]
 
 _LIBRARIES = {
     "timm": vision.load_timm,
@@ -34,7 +34,7 @@ def load_program(spec: str, **options: Any) -> Program | Graph:
         if options.get("rebatch"):
             raise LcmError(f"Leave out --rebatch: {spec} takes --batch.")
         load = partial(_LIBRARIES[source.lower()], name.strip())
-    elif file.lower().endswith(".py") and function:
+    elif is_function(spec):
         load = partial(script.load, file, function)
     else:
         return _load_graph(spec)
@@ -44,6 +44,14 @@ def load_program(spec: str, **options: Any) -> Program | Graph:
         raise
     except Exception as error:
         raise LcmError(f"{spec} could not be built: {type(error).__name__}: {first_line(error)}") from error
+
+
+def is_function(spec: str) -> bool:
+    """Whether it is a file.py:function, which runs the user's code."""
+    file, _, function = spec.rpartition(":")
+    return (
+        spec.partition(":")[0].lower() not in _LIBRARIES and file.lower().endswith(".py") and bool(function)
+    )
 
 
 def _load_graph(spec: str) -> Graph:

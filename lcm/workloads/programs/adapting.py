@@ -12,7 +12,7 @@ from lcm.tracing.quantized.weights import format_marked
 from lcm.workloads.programs.attention import set_attention
 from lcm.workloads.programs.checkpointing import enable_checkpointing
 from lcm.workloads.programs.program import Build, Program
-from lcm.workloads.programs.resizing import pad, read_sizes
+from lcm.workloads.programs.resizing import pad, padded_input, read_sizes, rebatched
 
 _LINEAR = ("Linear", "Conv1D", "Linear4bit", "LinearNF4", "LinearFP4", "Linear8bitLt")
 """The classes of torch, GPT-2 and bitsandbytes. Other subclasses of nn.Linear may not be called as one."""
@@ -61,6 +61,9 @@ class LoraLinear(nn.Module):
 def adapted(program: Program, build: Build) -> Program:
     """Apply the options in `build`. The program's model is changed in place."""
     model = program.model
+    if build.rebatch:
+        args, kwargs = rebatched((program.args, program.kwargs), build.rebatch)
+        program = program._replace(args=args, kwargs=kwargs)
     if build.attention:
         set_attention(model, build.attention)
     if not isinstance(model, nn.Module):
@@ -70,6 +73,10 @@ def adapted(program: Program, build: Build) -> Program:
         return program
     for size in read_sizes(build.pad) if build.pad is not None else ():
         pad(model, size)
+        program = program._replace(
+            args=tuple(padded_input(value, size) for value in program.args),
+            kwargs={name: padded_input(value, size) for name, value in program.kwargs.items()},
+        )
     dtype = read_dtype(build.dtype) if build.dtype else None
     if dtype:
         model.to(dtype)

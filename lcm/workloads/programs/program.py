@@ -19,6 +19,8 @@ class Program(NamedTuple):
     """The formats that its files give for its weights, by the names of the parameters."""
     remarks: tuple[str, ...] = ()
     """What was assumed or left out in building it. They join the answer's reasons."""
+    takes_batch: bool = True
+    """It can be built at another batch. Otherwise only its inputs can be cut or repeated."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,16 @@ class Build:
 
     def __post_init__(self) -> None:
         check_attention(self.attention)
-        for name in ("batch", "rebatch", "seq", "context", "image_size", "lora_rank", "images", "static_cache"):
+        for name in (
+            "batch",
+            "rebatch",
+            "seq",
+            "context",
+            "image_size",
+            "lora_rank",
+            "images",
+            "static_cache",
+        ):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise LcmError(f"{flag_for(name)} must be 1 or more, not {value}.")
         if not self.lora_rank:

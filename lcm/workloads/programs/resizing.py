@@ -14,22 +14,22 @@ PADDED_TO = 64
 """cuBLAS's fast kernels need multiples of 8, and are at their best with multiples of 64."""
 
 
-def rebatched(inputs: Any, size: int, batch: int | None = None) -> Any:
-    """A copy in which each tensor that starts with `batch` has `size` samples. They are cut or repeated.
+def rebatched(inputs: Any, size: int) -> Any:
+    """A copy in which each tensor that starts with the batch has `size` samples. They are cut or repeated.
 
-    By default `batch` is the first dimension of the first tensor.
+    The batch is the first dimension of the first tensor.
     """
-    copier = _Rebatcher(size, batch)
+    copier = _Rebatcher(size)
     copy = copier.copy(inputs, "", "input")
-    if not (batch or copier.batch_size):
+    if not copier.batch_size:
         raise LcmError("Leave out --rebatch: the program has no input with a batch dimension.")
     return copy
 
 
 class _Rebatcher(Copier):
-    def __init__(self, size: int, batch: int | None) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self._size, self.batch_size = size, batch
+        self._size = size
 
     def _module(self, module: nn.Module, path: str) -> nn.Module:
         return module
@@ -68,6 +68,14 @@ def pad(model: nn.Module, size: int) -> None:
                 vars(holder)[name] = wider
             elif name == "normalized_shape" and value == (size,):
                 vars(holder)[name] = (wider,)
+
+
+def padded_input(value: Any, size: int) -> Any:
+    """Features of this size are widened with the weights that take them."""
+    if torch.is_tensor(value) and value.is_floating_point() and value.shape[1:][-1:] == (size,):
+        wider = nn.functional.pad(value.detach(), (0, padded_size(size) - size))
+        return wider.requires_grad_(value.requires_grad)
+    return value
 
 
 def _holders_of_settings(model: nn.Module) -> Iterator[Any]:

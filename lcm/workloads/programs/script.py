@@ -13,7 +13,6 @@ from lcm.tracing.options import read_arguments
 from lcm.tracing.saving import writes_diverted
 from lcm.workloads.programs.adapting import adapted, any_loss
 from lcm.workloads.programs.program import Build, Program
-from lcm.workloads.programs.resizing import rebatched
 
 _SIZES = ("batch", "seq", "context", "image_size")
 
@@ -39,10 +38,8 @@ def load(file: str, name: str, build: Build) -> Program:
             f"{file}:{name} must return (model, args) or (model, args, kwargs), not {result!r:.40}."
         )
     model, args, kwargs = (*result, None)[:3]
-    args, kwargs = read_arguments(args, kwargs)
-    if build.rebatch:
-        args, kwargs = rebatched((args, kwargs), build.rebatch)
-    return adapted(Program(model, args, kwargs, any_loss), build)
+    program = Program(model, *read_arguments(args, kwargs), any_loss, takes_batch="batch" in accepted)
+    return adapted(program, build)
 
 
 def _imported(path: Path) -> ModuleType:

@@ -1,0 +1,1 @@
+"""Advice: what to change so that a step fits, or runs faster."""

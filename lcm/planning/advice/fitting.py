@@ -1,0 +1,147 @@
+"""For a set of changes, the fastest batching that fits: on one device, or on the fewest that will do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from lcm.analytic.collectives import Network
+from lcm.analytic.memory import context_bytes
+from lcm.errors import LcmError
+from lcm.planning.advice import changes
+from lcm.planning.advice.answer import AdviceOption
+from lcm.planning.advice.batching import Batching, Batchings
+from lcm.planning.advice.changes import Change
+from lcm.planning.advice.ledger import Ledger, ledger_of
+from lcm.planning.advice.trials import Changes, Trial, Trials, apart_from, joined
+from lcm.planning.parallel.plan import Plan
+from lcm.planning.parallel.planner import Planner
+from lcm.planning.parallel.search import replica_kinds
+
+_MOST_TRACES = 3
+"""For one set of changes. The ledger is corrected by each, so the first or the second is mostly right."""
+_DOUBT = 1.15
+"""The leanest batching is traced even if the ledger has it so far over."""
+_GAPS = 1.03
+"""What the allocator and the workspaces add to the tensors."""
+
+
+class Fitter:
+    def __init__(
+        self,
+        trials: Trials,
+        batchings: Batchings,
+        fused: Change | None,
+        leave_out: Callable[[object, str], None],
+    ) -> None:
+        """`fused` is added wherever the optimizer's temporaries are all that is in the way."""
+        self._trials, self._batchings, self._fused, self._leave_out = trials, batchings, fused, leave_out
+        base = trials.of(())
+        assert base.cost.capacity_bytes is not None
+        self._trains = base.graph.step.train
+        self.room_bytes = (base.cost.capacity_bytes - context_bytes(base.predictor.device)) / _GAPS
+        self.misses: list[Trial] = []
+        """What was traced and does not fit."""
+
+    def ledger(self, trial: Trial) -> Ledger:
+        return ledger_of(trial.graph, *self.batching_of(trial))
+
+    def batching_of(self, trial: Trial) -> Batching:
+        switched = any(change.topic == "checkpointing" for change in trial.changes)
+        return Batching(self._trials.size_of(trial.changes), self._batchings.own.checkpointing != switched)
+
+    def fitted(self, made: Changes, ledger: Ledger, ways: Sequence[Batching]) -> Trial | None:
+        """The first of `ways` that fits."""
+        made, best = apart_from(made, "batch", "checkpointing", "allocator"), None
+        fused = self._fused if made == apart_from(made, "optimizer") else None
+        for attempt in range(_MOST_TRACES):
+            lean = fused.guess(ledger) if fused else ledger
+            way = next((way for way in ways if self._peak(lean, way) <= self.room_bytes), None)
+            if way is None and ways and not (attempt or best):
+                way = min(ways, key=lambda way: self._peak(lean, way))
+                way = way if self._peak(lean, way) <= _DOUBT * self.room_bytes else None
+            if way is None:
+                break
+            if fused and self._peak(ledger, way) > max(self.room_bytes, self._peak(lean, way)):
+                made, fused = joined(made, fused), None
+            try:
+                trial = self.with_room(self._trials.of(joined(made, *self._batchings.changes(way))))
+            except LcmError as error:
+                blamed = self._batchings.changes(way) if self._can_trace(made) else made[-1:]
+                self._leave_out(" ".join(map(str, blamed)), str(error))
+                if blamed == made[-1:]:
+                    break
+                own = self._batchings.own
+                ways = [w for w in ways if w != way and (w.size == own.size or way.size == own.size)]
+                continue
+            ledger, at = self.ledger(trial), ways.index(way)
+            if trial.fits:
+                best, ways = trial, ways[:at]
+            else:
+                self.misses.append(trial)
+                ways = [w for w in ways[at + 1 :] if self._peak(ledger, w) < self._peak(ledger, way)]
+        return best
+
+    def with_room(self, trial: Trial) -> Trial:
+        """With expandable segments, if it is only the allocator's gaps that do not fit."""
+        cost, predictor = trial.cost, trial.predictor
+        assert cost.peak_memory_bytes is not None
+        may_help = predictor.device.kind == "cuda" and not predictor.expandable_segments
+        if trial.fits or not may_help or cost.peak_memory_bytes > _GAPS * self.room_bytes:
+            return trial
+        expanded = self._trials.of(joined(trial.changes, changes.EXPANDABLE))
+        return expanded if expanded.fits else trial
+
+    def spread(
+        self, made: Changes, ledger: Ledger, counts: Sequence[int], network: Network
+    ) -> Iterator[AdviceOption]:
+        """For each count of devices on which it fits, the fastest plan."""
+        made = apart_from(made, "batch", "checkpointing", "allocator")
+
+        @cache
+        def planner_for(way: Batching) -> tuple[Changes, Planner]:
+            trial = self._trials.of(joined(made, *self._batchings.changes(way, accumulates=False)))
+            return trial.changes, Planner(trial.graph, trial.predictor, network)
+
+        for count in counts:
+            ways = self._batchings.choices(count)
+            peaks = {way: self._peak(ledger, way, count) for way in ways}
+            likely = [way for way in ways if peaks[way] <= self.room_bytes]
+            # A pipeline or a tensor group splits the activations too, which the ledger leaves whole.
+            if (
+                not likely
+                and count == counts[-1]
+                and ledger.peak_bytes(0, True, True, count) < self.room_bytes
+            ):
+                likely = [min(ways, key=peaks.__getitem__)]
+            for way in dict.fromkeys(likely[:1] + likely[-1:]):
+                if option := self._planned(*planner_for(way), way, count):
+                    yield option
+                    break
+
+    def _planned(self, made: Changes, planner: Planner, way: Batching, count: int) -> AdviceOption | None:
+        """Replicas alone take the least change to a script, so they are tried first."""
+        kinds, batches = replica_kinds(None, None, None)[:2], self._batchings.samples // way.size
+        each = -(-batches // count)
+        replicas = [replace(kind, data=count, microbatches=each) for kind in kinds]
+        grown = f"A step takes {each * count * way.size:,} samples, not {self._batchings.samples:,}."
+        attempts: list[tuple[Iterator[Plan] | list[Plan], str | None]] = [
+            ([] if batches % count else replicas, None),
+            (planner.plans(count, batches, kinds), None),
+            (replicas if batches % count else [], grown),
+        ]
+        for plans, effect in attempts:
+            if costs := [cost for cost in map(planner.cost, plans) if cost.fits]:
+                cost = min(costs, key=lambda cost: cost.time_ms)
+                return AdviceOption((*made, changes.several_gpus(cost.plan, effect)), cost)
+        return None
+
+    def _peak(self, ledger: Ledger, way: Batching, devices: int = 1) -> float:
+        accumulates = self._trains and self._batchings.samples > way.size * devices
+        return ledger.peak_bytes(*way, accumulates, devices)
+
+    def _can_trace(self, made: Changes) -> bool:
+        try:
+            self._trials.of(made)
+        except LcmError:
+            return False
+        return True
