@@ -73,9 +73,9 @@ class Stepper:
     def _step(self) -> Graph:
         recorder, options = self._recorder, self._options
         scopes = recorder.scopes
+        if options.microbatches > 1:
+            self._leave_gradients()
         with torch.set_grad_enabled(self._with_gradients), recorder.tape.python.counting():
-            if options.microbatches > 1:
-                self._leave_gradients()
             output, own_backward = self._passes()
             if self._optimizer is not None:
                 scopes.phase = "optimizer"
@@ -120,6 +120,7 @@ class Stepper:
             torch.autograd.backward(output)
         return output, own_backward
 
+    @torch.enable_grad()
     def _leave_gradients(self) -> None:
         """Run a first microbatch off the record, so that the next finds its gradients and adds to them."""
         tape = self._recorder.tape

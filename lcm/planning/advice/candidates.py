@@ -19,7 +19,7 @@ from lcm.tracing.data_dependent import VALUE_DEPENDENT
 from lcm.units import percent
 from lcm.workloads.programs.attention import KERNELS, line_for_sdpa
 
-_LEAST_SHARE = 0.04
+_LEAST_SHARE = 0.05
 _LEAST_ATTENTION_SHARE = 0.15
 """Fused kernels differ by a fraction of their time."""
 _FUSABLE = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -142,7 +142,7 @@ class Candidates:
         trains = self._trains and not frozen and not self._subject.flags.get("lora_rank")
         if trains and dtype != "bf16":
             return None
-        return changes.half_weights(dtype, trains, bool(self._graph.step.autocast))
+        return changes.half_weights(dtype, self._trains, bool(self._graph.step.autocast))
 
     def optimizer_in_8_bits(self, halved: bool) -> Change | None:
         if (
@@ -179,7 +179,7 @@ class Candidates:
 
     def _may_pay(self, change: object, what_takes: str, share: float, least: float = _LEAST_SHARE) -> bool:
         if share < least:
-            self._leave_out(change, f"{what_takes} only {percent(share)} of the time.")
+            self._leave_out(change, f"{what_takes} {percent(share)} of the time.")
         return share >= least
 
 

@@ -135,7 +135,7 @@ def half_weights(dtype: str, trains: bool, autocasts: bool) -> Change:
         "precision",
         {"dtype": dtype},
         f"model.to(torch.{_LONG_DTYPES[dtype]})  # and the inputs too",
-        f"The weights are in {dtype}." + " Those that are trained lose their smallest updates." * trains,
+        f"The weights are in {dtype}." + " Any that are trained lose their smallest updates." * trains,
         guess=lambda ledger: ledger.scaled(**factors, casts=0, activations=0.85 if autocasts else 0.5),
     )
 
@@ -146,7 +146,8 @@ def lora(casts_inputs: bool) -> Change:
     def guess(ledger: Ledger) -> Ledger:
         adapters = 0.012 * ledger.weights
         frozen = replace(ledger, gradients=adapters, states=2 * adapters, update=adapters)
-        return replace(frozen, activations=ledger.activations * (1.45 if casts_inputs else 1))
+        more = 1.45 if casts_inputs else 1
+        return replace(frozen, activations=more * ledger.activations, block=more * ledger.block)
 
     line = f'model = peft.get_peft_model(model, peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"))'
     effect = "Only low-rank adapters are trained, which suits a fine-tune alone."
@@ -185,9 +186,11 @@ def without_syncs(graph: Graph, waits: frozenset[tuple[str, str]]) -> Change:
     return Change("syncs", {NO_SYNCS: waits}, line, words=f"no sync at {named}")
 
 
-def several_gpus(plan: Plan, effect: str | None) -> Change:
+def several_gpus(plan: Plan, accumulated: bool, effect: str | None) -> Change:
+    """With `accumulated`, there is an earlier --microbatches to override."""
     degrees = {name: count for name in ("data", "tensor", "pipeline") if (count := getattr(plan, name)) > 1}
-    flags = {"gpus": plan.devices, **degrees, "fsdp": plan.fsdp, "microbatches": plan.microbatches}
+    flags = {"gpus": plan.devices, **degrees, "fsdp": plan.fsdp}
+    flags |= {"microbatches": plan.microbatches} if plan.microbatches > 1 or accumulated else {}
     calls = {
         "parallelize_module(block, ...)": plan.tensor > 1,
         "Schedule1F1B(stage, ...)": plan.pipeline > 1,

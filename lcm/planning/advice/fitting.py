@@ -12,7 +12,7 @@ from lcm.planning.advice.answer import AdviceOption
 from lcm.planning.advice.batching import Batching, Batchings
 from lcm.planning.advice.changes import Change
 from lcm.planning.advice.ledger import Ledger, ledger_of
-from lcm.planning.advice.trials import Changes, Trial, Trials, apart_from, joined
+from lcm.planning.advice.trials import Changes, Trial, Trials, affects, apart_from, joined
 from lcm.planning.parallel.plan import Plan
 from lcm.planning.parallel.planner import Planner
 from lcm.planning.parallel.search import replica_kinds
@@ -20,7 +20,7 @@ from lcm.planning.parallel.search import replica_kinds
 _MOST_TRACES = 3
 """For one set of changes. The ledger is corrected by each, so the first or the second is mostly right."""
 _DOUBT = 1.15
-"""The leanest batching is traced even if the ledger has it so far over."""
+"""How far off a ledger may be that no trace has corrected."""
 _GAPS = 1.03
 """What the allocator and the workspaces add to the tensors."""
 
@@ -50,36 +50,56 @@ class Fitter:
         return Batching(self._trials.size_of(trial.changes), self._batchings.own.checkpointing != switched)
 
     def fitted(self, made: Changes, ledger: Ledger, ways: Sequence[Batching]) -> Trial | None:
-        """The first of `ways` that fits."""
+        """The first of `ways` that fits. A larger microbatch is not looked for if it would gain next to nothing."""
         made, best = apart_from(made, "batch", "checkpointing", "allocator"), None
         fused = self._fused if made == apart_from(made, "optimizer") else None
         for attempt in range(_MOST_TRACES):
             lean = fused.guess(ledger) if fused else ledger
-            way = next((way for way in ways if self._peak(lean, way) <= self.room_bytes), None)
-            if way is None and ways and not (attempt or best):
-                way = min(ways, key=lambda way: self._peak(lean, way))
-                way = way if self._peak(lean, way) <= _DOUBT * self.room_bytes else None
-            if way is None:
+            if (way := self._likely(lean, ways, is_guess=not attempt and affects(made))) is None:
                 break
             if fused and self._peak(ledger, way) > max(self.room_bytes, self._peak(lean, way)):
                 made, fused = joined(made, fused), None
             try:
                 trial = self.with_room(self._trials.of(joined(made, *self._batchings.changes(way))))
             except LcmError as error:
-                blamed = self._batchings.changes(way) if self._can_trace(made) else made[-1:]
-                self._leave_out(" ".join(map(str, blamed)), str(error))
-                if blamed == made[-1:]:
+                if not (ways := self._after_failure(made, way, ways, error)):
                     break
-                own = self._batchings.own
-                ways = [w for w in ways if w != way and (w.size == own.size or way.size == own.size)]
                 continue
             ledger, at = self.ledger(trial), ways.index(way)
             if trial.fits:
                 best, ways = trial, ways[:at]
+                ways = [w for w in ways if w.checkpointing != way.checkpointing or trial.cost.bound == "host"]
             else:
                 self.misses.append(trial)
                 ways = [w for w in ways[at + 1 :] if self._peak(ledger, w) < self._peak(ledger, way)]
         return best
+
+    def _likely(self, ledger: Ledger, ways: Sequence[Batching], is_guess: bool) -> Batching | None:
+        """A guess leaves a margin where that costs only a smaller microbatch, and else gets the doubt."""
+        peaks = {way: self._peak(ledger, way) / self.room_bytes for way in ways}
+        first = next((way for way in ways if peaks[way] <= 1), None)
+        if first and is_guess and first != self._batchings.own and not self._batchings.effect:
+            alike = (way for way in ways if way.checkpointing == first.checkpointing)
+            return next((way for way in alike if peaks[way] * _DOUBT <= 1), first)
+        if first is None and ways and min(peaks.values()) <= (_DOUBT if is_guess else _GAPS):
+            return min(ways, key=peaks.__getitem__)
+        return first
+
+    def _after_failure(
+        self, made: Changes, way: Batching, ways: Sequence[Batching], error: LcmError
+    ) -> list[Batching]:
+        """The ways that are left, once the change to blame has been found and named."""
+        resized = way._replace(checkpointing=self._batchings.own.checkpointing)
+        if not self._can_trace(made):
+            blamed, left = made[-1:], []
+        elif not self._can_trace(joined(made, *self._batchings.changes(resized))):
+            blamed = self._batchings.changes(resized)
+            left = [other for other in ways if other.size == self._batchings.own.size]
+        else:
+            blamed = apart_from(self._batchings.changes(way), "batch")
+            left = [other for other in ways if other.checkpointing != way.checkpointing]
+        self._leave_out(" ".join(map(str, blamed)), str(error))
+        return left
 
     def with_room(self, trial: Trial) -> Trial:
         """With expandable segments, if it is only the allocator's gaps that do not fit."""
@@ -132,7 +152,7 @@ class Fitter:
         for plans, effect in attempts:
             if costs := [cost for cost in map(planner.cost, plans) if cost.fits]:
                 cost = min(costs, key=lambda cost: cost.time_ms)
-                return AdviceOption((*made, changes.several_gpus(cost.plan, effect)), cost)
+                return AdviceOption((*made, changes.several_gpus(cost.plan, self._batchings.samples > self._batchings.own.size, effect)), cost)
         return None
 
     def _peak(self, ledger: Ledger, way: Batching, devices: int = 1) -> float:

@@ -75,14 +75,12 @@ def ledger_of(graph: Graph, samples: int, checkpointing: bool) -> Ledger:
         for node, block in zip(nodes, blocks, strict=True):
             if node.phase == "forward":
                 passed_on[[storage for storage in node.inputs if owner[storage] != block]] = True
+        passed_on &= batched & (owner >= 0)
         saved = batched & (owner >= 0) & ~of_backward & ~passed_on
         saved &= np.append(nodes.phase, [-1, -1])[ends - 1] == PHASES["backward"]
         each = np.bincount(owner[saved], sizes[saved]).tolist()
-        outside = peak(batched & ~saved)
-        whole, kept = (
-            held,
-            min(held, max(outside, peak(batched & ~saved & ~of_backward) + max(each, default=0))),
-        )
+        rest = max(peak(batched & ~saved & ~passed_on), max(each, default=0) / _SAVED_SHARE)
+        whole, kept = held, min(held, float(sizes @ passed_on) + rest)
     return Ledger(
         weights=float(sizes @ of_kind("parameter", "buffer")),
         casts=peak(casts),

@@ -17,7 +17,7 @@ from lcm.planning.advice.fitting import Fitter
 from lcm.planning.advice.gains import independent_speedup, is_gain, speedup
 from lcm.planning.advice.ledger import Ledger
 from lcm.planning.advice.subjects import Subject
-from lcm.planning.advice.trials import Changes, Trial, Trials, apart_from, joined
+from lcm.planning.advice.trials import Changes, Trial, Trials, affects, apart_from, joined
 from lcm.planning.arguments import check_count, split_options
 from lcm.planning.parallel.plan import MOST_DEVICES
 from lcm.predictor import Predictor
@@ -117,7 +117,7 @@ class _Adviser:
             found += filter(None, [fitter.fitted(tuned.changes, ledger, own)])
         for trial in found or [tuned]:
             self._offer(finished := self._finished(trial))
-            self._rivals += [each for each in finished if each.fits and not _affects(each.changes)]
+            self._rivals += [each for each in finished if each.fits and not affects(each.changes)]
         if not self._rivals:
             self._too_large.append((tuned.changes, ledger))
         return tuned
@@ -184,7 +184,7 @@ class _Adviser:
         if not any(option.fits for option in self._options) or not (found or self._rivals):
             for made, guessed in self._too_large:
                 if (
-                    _affects(made)
+                    affects(made)
                     and made[-1].flags.keys().isdisjoint(["tf32", "pad"])
                     and self._spread(made, guessed)
                 ):
@@ -319,10 +319,6 @@ def _verdict(ratio: float) -> str:
     if ratio < 1:
         return f"It is predicted to take {percent(1 / ratio - 1)} more time."
     return f"It is predicted to save {percent(1 - 1 / ratio)} of the time, which is within the error."
-
-
-def _affects(changes: Changes) -> bool:
-    return any(change.effect for change in changes)
 
 
 def _peak(trial: Trial) -> float:

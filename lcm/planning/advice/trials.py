@@ -28,6 +28,11 @@ def apart_from(changes: Changes, *topics: str) -> Changes:
     return tuple(change for change in changes if change.topic not in topics)
 
 
+def affects(changes: Changes) -> bool:
+    """Whether they change the training or the results."""
+    return any(change.effect for change in changes)
+
+
 def flags_of(changes: Changes) -> dict[str, Any]:
     return {name: value for change in changes for name, value in change.flags.items()}
 
