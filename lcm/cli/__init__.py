@@ -25,6 +25,7 @@ COMMANDS = (
     "advise",
     "compare",
     "plan",
+    "serving",
     "measure",
     "profile",
     "store",

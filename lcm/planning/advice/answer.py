@@ -1,22 +1,27 @@
 """Advice as data, as JSON and as text."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lcm.cost import Cost, Estimate
 from lcm.cost.export import plain
-from lcm.cost.fit import fit_clause
+from lcm.cost.fit import fit_clause, fit_text
+from lcm.cost.reasons import PRESSING, ranked
+from lcm.cost.summary import question_facts
 from lcm.planning.advice.changes import Change
-from lcm.planning.arguments import reasons_for_any_placement
 from lcm.planning.parallel.plan import PlanCost
 from lcm.text import notes, printable, table
 from lcm.units import duration, significant, size
 
 FORMAT = "lcm-advice"
 VERSION = 1
-_MOST_NOTES = 2
+_MOST_NOTES = 4
+_NOTED = (
+    *PRESSING["the question may be misread"],
+    *("The tracer had to guess", "No data backs", " not modelled. ", "No measurement checks"),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,8 +99,10 @@ class Advice:
         cost = self.cost
         assert cost.headroom_bytes is not None
         facts = [
+            *question_facts(cost),
+            ("fits", fit_text(cost.headroom_bytes)),
             ("time", duration(cost.time_ms)),
-            ("peak memory", f"{size(cost.peak_memory_bytes)}, so it {fit_clause(cost.headroom_bytes)}"),
+            ("peak memory", size(cost.peak_memory_bytes)),
         ]
         parts = [(f"{cost.name or 'The step'} on {cost.device}, as it is", _indented(table(facts, left=2)))]
         parts += self._tables()
@@ -106,10 +113,18 @@ class Advice:
         sections = {
             "In your code": "\n".join(_explained(name, change) for name, change in made.items()),
             "Not offered": notes([f"{name}: {why}" for name, why in self.left_out.items()]),
-            "Notes": notes(reasons_for_any_placement(cost)[:_MOST_NOTES]),
+            "Notes": notes(self._notes()),
         }
         parts += [section for section in sections.items() if section[1]]
         return "\n\n".join(f"{emphasise(printable(title))}\n{body}".rstrip() for title, body in parts)
+
+    def _notes(self) -> list[str]:
+        """What no interval shows: that the question may be misread, and what no measurement checks."""
+        costs = [self.cost, *(option.cost for option in self.options)]
+        reasons = dict.fromkeys(reason for cost in costs for reason in cost.reasons)
+        return [reason for reason in ranked(reasons) if any(words in reason for words in _NOTED)][
+            :_MOST_NOTES
+        ]
 
     def _tables(self) -> list[tuple[str, str]]:
         """They are laid out as one, so that their columns line up."""
@@ -134,10 +149,6 @@ class Advice:
 
     def __repr__(self) -> str:
         return f"<Advice for {self.cost.name!r} on {self.cost.device}: {len(self.options)} options>"
-
-
-def in_order(options: Sequence[AdviceOption]) -> tuple[AdviceOption, ...]:
-    return tuple(sorted(options, key=lambda o: (not o.fits, not o.same_training, o.gpus, o.time_ms.value)))
 
 
 def _named(option: AdviceOption) -> str:

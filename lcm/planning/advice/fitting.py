@@ -39,8 +39,6 @@ class Fitter:
         assert base.cost.capacity_bytes is not None
         self._trains = base.graph.step.train
         self.room_bytes = (base.cost.capacity_bytes - context_bytes(base.predictor.device)) / _GAPS
-        self.misses: list[Trial] = []
-        """What was traced and does not fit."""
 
     def ledger(self, trial: Trial) -> Ledger:
         return ledger_of(trial.graph, *self.batching_of(trial))
@@ -70,7 +68,6 @@ class Fitter:
                 best, ways = trial, ways[:at]
                 ways = [w for w in ways if w.checkpointing != way.checkpointing or trial.cost.bound == "host"]
             else:
-                self.misses.append(trial)
                 ways = [w for w in ways[at + 1 :] if self._peak(ledger, w) < self._peak(ledger, way)]
         return best
 
@@ -98,15 +95,14 @@ class Fitter:
         else:
             blamed = apart_from(self._batchings.changes(way), "batch")
             left = [other for other in ways if other.checkpointing != way.checkpointing]
-        self._leave_out(" ".join(map(str, blamed)), str(error))
+        self._leave_out(blamed, str(error))
         return left
 
     def with_room(self, trial: Trial) -> Trial:
         """With expandable segments, if it is only the allocator's gaps that do not fit."""
-        cost, predictor = trial.cost, trial.predictor
-        assert cost.peak_memory_bytes is not None
+        predictor = trial.predictor
         may_help = predictor.device.kind == "cuda" and not predictor.expandable_segments
-        if trial.fits or not may_help or cost.peak_memory_bytes > _GAPS * self.room_bytes:
+        if trial.fits or not may_help or trial.peak_bytes > _GAPS * self.room_bytes:
             return trial
         expanded = self._trials.of(joined(trial.changes, changes.EXPANDABLE))
         return expanded if expanded.fits else trial
@@ -152,7 +148,15 @@ class Fitter:
         for plans, effect in attempts:
             if costs := [cost for cost in map(planner.cost, plans) if cost.fits]:
                 cost = min(costs, key=lambda cost: cost.time_ms)
-                return AdviceOption((*made, changes.several_gpus(cost.plan, self._batchings.samples > self._batchings.own.size, effect)), cost)
+                return AdviceOption(
+                    (
+                        *made,
+                        changes.several_gpus(
+                            cost.plan, self._batchings.samples > self._batchings.own.size, effect
+                        ),
+                    ),
+                    cost,
+                )
         return None
 
     def _peak(self, ledger: Ledger, way: Batching, devices: int = 1) -> float:

@@ -56,6 +56,16 @@ class Trial:
     def fits(self) -> bool:
         return bool(self.cost.fits)
 
+    @property
+    def peak_bytes(self) -> float:
+        assert self.cost.peak_memory_bytes is not None
+        return self.cost.peak_memory_bytes.value
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has any of the changes that come last."""
+        return self.changes != apart_from(self.changes, "compile", "syncs")
+
 
 class Trials:
     """Tracing is most of the time, so nothing is traced or predicted twice."""

@@ -10,9 +10,9 @@ from lcm.cost import Estimate
 from lcm.errors import LcmError
 from lcm.planning.arguments import check_amount, check_count
 from lcm.planning.serving.deployment import UNTREATED, Deployment
-from lcm.planning.serving.engines import Spreads
+from lcm.planning.serving.engines import LatencySpreads
 from lcm.planning.serving.kernels import Attention, Linear
-from lcm.planning.serving.scheduler import Latency, Schedule, StepTimes
+from lcm.planning.serving.scheduler import EngineSchedule, Latency, StepTimes
 from lcm.units import duration, significant
 
 MOST_TOKENS, MOST_CLIENTS = 2**27, 2**20
@@ -56,7 +56,7 @@ class Service(NamedTuple):
     ttft_ms: Estimate
     tpot_ms: Estimate
     tokens_per_s: Estimate
-    schedule: Schedule
+    schedule: EngineSchedule
     step_spreads: tuple[float, float]
     reasons: list[str]
 
@@ -77,7 +77,9 @@ def service_of(deployment: Deployment, load: Load) -> Service:
     doubts = list(_doubts(deployment, schedule))
     added = math.hypot(*(spread for spread, _ in doubts))
     usual = deployment.spreads[deployment.engine.name]
-    spreads = Spreads(*((math.hypot(below, added), math.hypot(above, added)) for below, above in usual))
+    spreads = LatencySpreads(
+        *((math.hypot(below, added), math.hypot(above, added)) for below, above in usual)
+    )
     reasons = [reason for _, reasons in doubts for reason in reasons]
 
     if load.requests_per_s is None:
@@ -103,11 +105,13 @@ def _spanning(values: list[float], spreads: tuple[float, float]) -> Estimate:
 
 
 def _closed_cases(
-    deployment: Deployment, load: Load, schedule: Schedule, capacities: set[int], reasons: list[str]
+    deployment: Deployment, load: Load, schedule: EngineSchedule, capacities: set[int], reasons: list[str]
 ) -> list[Latency]:
     times, clients, waves = deployment.times(schedule), load.concurrency or 1, bool(load.equal_lengths)
 
-    def latency(schedule: Schedule = schedule, times: StepTimes = times, waves: bool = waves) -> Latency:
+    def latency(
+        schedule: EngineSchedule = schedule, times: StepTimes = times, waves: bool = waves
+    ) -> Latency:
         return schedule.closed_loop(times, clients, load.requests_per_client, waves)
 
     cases = [latency()]
@@ -117,9 +121,9 @@ def _closed_cases(
     if load.equal_lengths is None and not deployment.engine.mixes and clients > 1:
         cases.append(in_waves := latency(waves=True))
         reasons.append(
-            f"If all requests have exactly the same lengths, {deployment.engine} serves them in waves, with a "
-            f"TTFT of {duration(in_waves.ttft_ms)} and a TPOT of {duration(in_waves.tpot_ms)}. The intervals "
-            "allow for that, unless equal_lengths says which it is."
+            f"If all requests have exactly the same lengths, {deployment.engine} serves them in waves, "
+            f"with a TTFT of {duration(in_waves.ttft_ms)} and a TPOT of {duration(in_waves.tpot_ms)}. The "
+            "intervals allow for that, unless equal_lengths says which it is."
         )
     if deployment.replica.model.anatomy.untreated:
         cases.append(latency(times=_without_untreated(deployment, schedule)))
@@ -134,7 +138,7 @@ def _open_cases(
     spreads: tuple[float, float],
     reasons: list[str],
 ) -> list[Latency]:
-    """A slower engine is as busy as this one at a higher rate, which makes a queue grow far more than that."""
+    """A slower engine is as busy as this one at a higher rate, and its queue grows far more than that."""
     cases = []
     for factor in (1, math.exp(-spreads[0]), math.exp(spreads[1])):
         if schedule := _arrive(deployment, load, rate * factor, most):
@@ -146,8 +150,8 @@ def _open_cases(
         full = _saturated(deployment, schedule)
         cases.append(Latency(math.inf, full.tpot_ms, full.requests_per_s / factor))
         reasons.append(
-            f"The most that it can serve is about {significant(full.requests_per_s)} requests a second. If it is "
-            "as slow as the interval allows, the queue grows without end."
+            f"The most that it can serve is about {significant(full.requests_per_s)} requests a second. "
+            "If it is as slow as the interval allows, the queue grows without end."
         )
     if deployment.replica.model.anatomy.untreated:
         idle = deployment.schedule(load.prompt_tokens, load.output_tokens, 1)
@@ -155,20 +159,20 @@ def _open_cases(
     return cases
 
 
-def _without_untreated(deployment: Deployment, schedule: Schedule) -> StepTimes:
+def _without_untreated(deployment: Deployment, schedule: EngineSchedule) -> StepTimes:
     steps = deployment.steps(schedule)
     decode_ms, one_ms, full_ms = (step.time_ms - step.parts_ms.get(UNTREATED, 0) for step in steps)
     return StepTimes(decode_ms, one_ms, full_ms, len(deployment.replica.model.anatomy.kernels))
 
 
-def _saturated(deployment: Deployment, schedule: Schedule) -> Latency:
+def _saturated(deployment: Deployment, schedule: EngineSchedule) -> Latency:
     return schedule.closed_loop(deployment.times(schedule), schedule.running, math.inf)
 
 
-def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> Schedule | None:
+def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> EngineSchedule | None:
     """A request finds as many others as come while it is served. It is None if the engine falls behind."""
 
-    def at(running: float) -> Schedule:
+    def at(running: float) -> EngineSchedule:
         return deployment.schedule(load.prompt_tokens, load.output_tokens, running)
 
     if _saturated(deployment, at(most)).requests_per_s <= rate:
@@ -181,7 +185,7 @@ def _arrive(deployment: Deployment, load: Load, rate: float, most: int) -> Sched
     return at(math.sqrt(low * high))
 
 
-def _open_latency(deployment: Deployment, schedule: Schedule, rate: float, most: int) -> Latency:
+def _open_latency(deployment: Deployment, schedule: EngineSchedule, rate: float, most: int) -> Latency:
     latency = schedule.open_loop(deployment.times(schedule), rate)
     # The wait for a place in the cache is that of an M/D/c queue, by Sakasegawa's formula.
     full = _saturated(deployment, deployment.schedule(schedule.prompt_tokens, schedule.output_tokens, most))
@@ -190,18 +194,18 @@ def _open_latency(deployment: Deployment, schedule: Schedule, rate: float, most:
     return latency._replace(ttft_ms=latency.ttft_ms + waits_ms)
 
 
-def _overloaded(deployment: Deployment, load: Load, most: int) -> Schedule:
+def _overloaded(deployment: Deployment, load: Load, most: int) -> EngineSchedule:
     rate = load.requests_per_s or 0
     limit = _saturated(
         deployment, deployment.schedule(load.prompt_tokens, load.output_tokens, most)
     ).requests_per_s
     raise LcmError(
-        f"One replica serves about {significant(limit)} such requests a second at most, so at {rate:g} its queue "
-        f"grows without end. Lower the rate, or share it among {math.floor(rate / limit) + 1:,} replicas or more."
+        f"One replica serves about {significant(limit)} such requests a second at most, so at {rate:g} its "
+        f"queue grows without end. Lower the rate, or use at least {math.floor(rate / limit) + 1:,} replicas."
     )
 
 
-def _doubts(deployment: Deployment, schedule: Schedule) -> Iterator[tuple[float, tuple[str, ...]]]:
+def _doubts(deployment: Deployment, schedule: EngineSchedule) -> Iterator[tuple[float, tuple[str, ...]]]:
     """What the benchmarks do not cover, each with the spread that it adds."""
     decode, one, _ = deployment.steps(schedule)
     yield (decode.doubt + one.doubt) / 2, tuple(dict.fromkeys((*decode.reasons, *one.reasons)))

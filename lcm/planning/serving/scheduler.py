@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lcm.planning.serving.calls import Batch
+from lcm.planning.serving.calls import EngineBatch
 from lcm.planning.serving.engines import Engine, Overheads
+
+_BUSIEST = 0.99
 
 
 class Latency(NamedTuple):
@@ -21,7 +23,7 @@ class Latency(NamedTuple):
 
 
 class StepTimes(NamedTuple):
-    """The device's time for each of `Schedule.batches`, and the kernels that a step launches."""
+    """The device's time for each of `EngineSchedule.batches`, and the kernels that a step launches."""
 
     decode_ms: float
     one_ms: float
@@ -30,7 +32,7 @@ class StepTimes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class EngineSchedule:
     engine: Engine
     overheads: Overheads
     prompt_tokens: int
@@ -40,20 +42,20 @@ class Schedule:
 
     @cached_property
     def decodes(self) -> int:
-        """The sequences in a step that decodes. Where prompts use up the budget, they hold the others back."""
+        """The sequences in a step that decodes. Prompts that use up the budget hold the others back."""
         share = self.output_tokens / (self.prompt_tokens + self.output_tokens)
         most = self._budget * share if self.engine.mixes else math.inf
         return max(round(min(self.running, most)), 1)
 
     @cached_property
-    def batches(self) -> tuple[Batch, Batch, Batch]:
+    def batches(self) -> tuple[EngineBatch, EngineBatch, EngineBatch]:
         """A step that only decodes, one with a prompt or its average chunk, and one with all that fit."""
         context = self.prompt_tokens + self.output_tokens // 2
-        beside = Batch(self.decodes - 1, context) if self.engine.mixes else Batch()
+        beside = EngineBatch(self.decodes - 1, context) if self.engine.mixes else EngineBatch()
         chunk = math.ceil(self.prompt_tokens / self._chunks)
         one = beside._replace(prompts=1, chunk=chunk, cached=(self.prompt_tokens - chunk) // 2)
         most = min(self._room // self.prompt_tokens, math.ceil(self.running))
-        return Batch(self.decodes, context), one, one._replace(prompts=max(most, 1))
+        return EngineBatch(self.decodes, context), one, one._replace(prompts=max(most, 1))
 
     def step_ms(self, times: StepTimes, prompt_tokens: float = 0) -> float:
         """A step that reads so many tokens of prompts."""
@@ -68,7 +70,7 @@ class Schedule:
             sequences = one.decodes + 1
         is_graph = not prompt_tokens and sequences <= self.engine.graph_sequences
         host_ms = 0.0 if is_graph else times.launches * overheads.launch_ms
-        return max(device_ms, host_ms) + overheads.step_ms + sequences * overheads.sequence_ms
+        return max(device_ms, host_ms) + sequences * overheads.sequence_ms
 
     def closed_loop(self, times: StepTimes, clients: float, rounds: float, in_waves: bool = False) -> Latency:
         """All clients start at once, and each sends `rounds` requests, one after another."""
@@ -82,12 +84,17 @@ class Schedule:
         return Latency(ttft_ms, tpot_ms, 1e3 * self.running / service_ms)
 
     def open_loop(self, times: StepTimes, requests_per_s: float) -> Latency:
-        """Requests come at random times, so they often find the engine in the middle of a long step."""
-        ttft_ms, tpot_ms = self._at_random(times)
+        """Requests come at random times. Each waits for half of a step, and more likely of a long one. It is
+        then read together with all that came during that step."""
+        tpot_ms, decode_ms = self._at_random(times)[1], self.step_ms(times)
         prompt_ms = self._reading_ms(times, self.prompt_tokens)
-        extra_ms = prompt_ms - self.engine.mixes * self._chunks * self.step_ms(times)
-        busy = min(requests_per_s * max(extra_ms, 0) / 1e3, 0.99)
-        return Latency(ttft_ms + prompt_ms * busy / 2, tpot_ms, requests_per_s)
+        extra_ms = max(prompt_ms - self.engine.mixes * self._chunks * decode_ms, 0)
+        busy = min(requests_per_s * extra_ms / 1e3, _BUSIEST)
+        in_use = min(self.running - 1, 1)
+        usual_ms = tpot_ms if self.engine.mixes else decode_ms * (1 - busy)
+        found_ms = in_use * usual_ms + extra_ms * busy / (1 - busy**2)
+        waited_ms = self._front_ms + in_use * self.overheads.waited_steps * tpot_ms
+        return Latency(waited_ms + found_ms * (0.5 + busy) + prompt_ms, tpot_ms, requests_per_s)
 
     @cached_property
     def _budget(self) -> int:

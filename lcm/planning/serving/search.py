@@ -16,8 +16,9 @@ from lcm.planning.serving.answer import ServingCost
 from lcm.planning.serving.deployment import Deployment
 from lcm.planning.serving.latency import Load
 from lcm.planning.serving.models import ModelLike, ServedModel, quantized, read_quantization, served_model
-from lcm.planning.serving.predicting import EngineSettings, answer_of, check_length, predictor_for
+from lcm.planning.serving.predicting import answer_of, check_length, predictor_for
 from lcm.planning.serving.replica import gpu_counts
+from lcm.planning.serving.settings import EngineSettings
 from lcm.text import notes, printable, table
 from lcm.units import duration, significant
 
@@ -37,9 +38,9 @@ class ServingSearch:
     tpot_ms: float | None
     """The targets."""
     options: tuple[ServingCost, ...]
-    """Each deployment that meets the targets, at the concurrency that is cheapest. The cheapest comes first."""
+    """Each deployment that meets the targets, at its cheapest concurrency. The cheapest comes first."""
     frontier: tuple[ServingCost, ...]
-    """By rising TPOT, all that was tried and that nothing beats in both TPOT and price, whatever the targets."""
+    """By rising TPOT, all that nothing beats in both TPOT and price, whatever the targets."""
     tried: tuple[ServingCost, ...]
     priced: bool
     """Without prices, an hour on any GPU counts as 1."""
@@ -100,15 +101,17 @@ class ServingSearch:
             "reasons": list(self.reasons),
         }
 
-    def to_text(self, *, verbose: bool = False) -> str:
+    def to_text(self, *, verbose: bool = False, hint: str = "to_text(verbose=True)") -> str:
+        """Without `verbose` it has a few rows and notes, and `hint` says how to get the rest."""
         parts = [printable(self.title)]
         if self.options:
             rows = self.option_rows()[: None if verbose else _MOST_ROWS // 2 + 1]
             parts.append(f"The cheapest that meet the targets, by their upper bounds:\n{_indented(rows)}")
         rows = self.frontier_rows(None if verbose else _MOST_ROWS)
         parts.append(f"The frontier of throughput for the money against TPOT:\n{_indented(rows)}")
-        reasons = [*self.reasons, *(self.best.reasons[: None if verbose else 2] if self.best else ())]
-        return "\n\n".join([*parts, f"Notes\n{notes(reasons)}"] if reasons else parts)
+        reasons = [*self.reasons, *(self.best.reasons[: None if verbose else 1] if self.best else ())]
+        parts += [f"Notes\n{notes(reasons)}"] * bool(reasons)
+        return "\n\n".join(parts) + f"\n  {hint} shows every row and note." * (not verbose)
 
     def __str__(self) -> str:
         return self.to_text()
@@ -138,7 +141,7 @@ def search_serving(
     memory_share: float | None = None,
     **options: Any,
 ) -> ServingSearch:
-    """The ways to serve `model` whose upper bounds meet `ttft_ms` and `tpot_ms`, by the upper bound of their price.
+    """The ways to serve `model` that meet `ttft_ms` and `tpot_ms`, cheapest first, all by upper bounds.
 
     `prices` has what an hour on one of each of `devices` costs. `gpus` and `quantization` are one value or
     several to try. By default those are 1, 2, 4 and 8, and the model's own format beside fp8, if the model
@@ -152,7 +155,7 @@ def search_serving(
             if not target:
                 raise LcmError(f"{name} must be above 0. Leave it out if there is no such target.")
     specs = resolve_devices(devices)
-    hourly = _hourly(prices, specs)
+    hourly = hourly_prices(prices, specs)
     load = Load(prompt_tokens, output_tokens, 1, None, requests_per_client, equal_lengths)
     settings = EngineSettings(engine, kv_dtype, max_batched_tokens, max_sequences, memory_share)
     formats = None if quantization is None else [*map(read_quantization, _several(quantization))]
@@ -235,9 +238,9 @@ class _Search:
     def nearest(self) -> str:
         each = min(self.tried, key=self._excess)
         return (
-            f"Nothing surely meets the targets. The nearest is {each.hardware} with {each.quantization or '16-bit'} "
-            f"weights at concurrency {each.concurrency}: a TTFT of {duration(each.ttft_ms)}, and a TPOT of "
-            f"{duration(each.tpot_ms)}."
+            f"Nothing surely meets the targets. The nearest is {each.hardware} with "
+            f"{each.quantization or '16-bit'} weights at concurrency {each.concurrency}: a TTFT of "
+            f"{duration(each.ttft_ms)}, and a TPOT of {duration(each.tpot_ms)}."
         )
 
     def _excess(self, answer: ServingCost) -> float:
@@ -252,7 +255,7 @@ def _several(values: Any) -> list[Any]:
     )
 
 
-def _hourly(prices: Mapping[Any, float] | None, devices: list[DeviceSpec]) -> dict[DeviceSpec, float]:
+def hourly_prices(prices: Mapping[Any, float] | None, devices: list[DeviceSpec]) -> dict[DeviceSpec, float]:
     if not prices:
         return dict.fromkeys(devices, 1.0)
     if not isinstance(prices, Mapping):

@@ -1,4 +1,4 @@
-"""What can be done to any model: its dtype, layout and attention, padding, LoRA adapters and checkpointing."""
+"""What can be done to any model: its dtype, layout, attention and sizes, LoRA adapters, checkpointing."""
 
 from collections.abc import Mapping
 from typing import Any
