@@ -17,7 +17,7 @@ from lcm.planning.custom_kernel import spec_of
 from lcm.tracing.options import read_compile
 from lcm.workloads.programs.attention import KERNELS, attention_kernel
 
-_AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
+AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +113,7 @@ def choices_for(graph: Graph, device: DeviceSpec) -> dict[str, Sequence[Any]]:
     in_fp32 = any(
         spec.dtype == "float32"
         for n in graph.nodes
-        if kind_of(n.op) in _AUTOCAST_KINDS
+        if kind_of(n.op) in AUTOCAST_KINDS
         for spec in n.op.inputs[:2]
     )
     return {

@@ -14,14 +14,17 @@ from lcm.planning.advice import changes
 from lcm.planning.advice.changes import Change
 from lcm.planning.advice.subjects import Subject, is_plain
 from lcm.planning.advice.trials import Trial, flags_of
-from lcm.planning.variants import choices_for
+from lcm.planning.variants import AUTOCAST_KINDS, choices_for
 from lcm.tracing.data_dependent import VALUE_DEPENDENT
 from lcm.units import percent
 from lcm.workloads.programs.attention import KERNELS, line_for_sdpa
 
 _LEAST_SHARE = 0.05
-_LEAST_ATTENTION_SHARE = 0.15
-"""Fused kernels differ by a fraction of their time."""
+_LEAST_CHANGED_SHARE = 0.15
+"""For a change that saves only a part of the time that it bears on."""
+_LEAST_UPDATE_SHARE = 0.08
+"""Fusing saves about two thirds of it."""
+_SHORT_KERNEL_MS = 0.03
 _FUSABLE = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 _SMALLEST_PADDED = 200
@@ -39,8 +42,10 @@ class Candidates:
         self._retraces = subject.model is not None
         model = subject.model
         self._rewrites = isinstance(model, nn.Module) and all(map(is_plain, model.parameters()))
-        self._half = "bf16" if self._device.bf16_tflops else "fp16" if self._device.fp16_tflops else None
         self.weight_dtype = _weight_dtype(base.graph)
+        in_use = (base.graph.step.autocast, self.weight_dtype)
+        usual = "bf16" if self._device.bf16_tflops else "fp16" if self._device.fp16_tflops else None
+        self._half = next((_SHORT_DTYPES[name] for name in in_use if name in _SHORT_DTYPES), usual)
 
     def faster_kernels(self, trial: Trial) -> Iterator[Change]:
         """Those that compute the same."""
@@ -64,12 +69,12 @@ class Candidates:
         if not fused and (module := _attends_by_hand(trial.graph)) is not None:
             self._leave_out(
                 "a fused attention kernel",
-                f"{module or 'The model'} seems to attend without one, and lcm cannot rewrite it. Where it "
-                "does not yet, call F.scaled_dot_product_attention there, and ask again.",
+                f"{f'The module {module}' if module else 'The model'} seems to do without one, and lcm cannot "
+                "rewrite it. Call F.scaled_dot_product_attention there if it does not yet, and ask again.",
             )
         if any(op.inputs[0].dtype in _HALVES for op in fused) and self._device.bf16_tflops:
             share = _share(trial, lambda op: kind_of(op) == "attention")
-            if self._may_pay("another attention kernel", "Attention takes", share, _LEAST_ATTENTION_SHARE):
+            if self._may_pay("another attention kernel", "Attention takes", share, _LEAST_CHANGED_SHARE):
                 unused = (name for name in ("flash", "cudnn") if not any(name in op.name for op in fused))
                 yield from map(changes.attention_kernel, unused)
 
@@ -85,7 +90,17 @@ class Candidates:
         forecast = trial.forecast
         updates = forecast.graph.nodes.phase == PHASES["optimizer"]
         share = max(forecast.device_ms @ updates, forecast.host_ms @ updates) / (trial.time_ms.value or 1)
-        return self._may_pay(change, "The update takes", share)
+        return self._may_pay(change, "The update takes", share, _LEAST_UPDATE_SHARE)
+
+    def larger_batch_may_pay(self, trial: Trial) -> bool:
+        """It saves the host's time, short kernels, and matmuls that wait for their weights."""
+        forecast, nodes = trial.forecast, trial.forecast.graph.nodes
+        is_matmul = np.array([kind_of(op) == "matmul" for op in nodes.ops])[nodes.op]
+        is_long = forecast.device_ms > _SHORT_KERNEL_MS * trial.graph.microbatches
+        busy = (is_long & (forecast.compute_bound | ~is_matmul)) | (nodes.phase == PHASES["optimizer"])
+        share = max(1 - (forecast.device_ms + forecast.idle_ms) @ busy / trial.time_ms.value, 0)
+        what = "Short kernels and waiting take"
+        return self._may_pay("a larger microbatch", what, share, _LEAST_CHANGED_SHARE)
 
     def padding(self, trial: Trial) -> Change | None:
         """Matrix units want each row to start at a multiple of 16 bytes."""
@@ -127,22 +142,29 @@ class Candidates:
         return changes.TF32 if share and self._may_pay(changes.TF32, "Matmuls in fp32 take", share) else None
 
     def autocast(self) -> Change | None:
-        in_fp32 = len(choices_for(self._graph, self._device)["autocast"]) > 1
-        applies = self._retraces and in_fp32 and not self._graph.step.autocast
-        # Without training, there is no reason to keep the weights in fp32.
-        if not (applies and self._half) or (not self._trains and self.half_weights()):
+        """Without training, there is no reason to keep the weights in fp32, so they are halved instead."""
+        if len(choices_for(self._graph, self._device)["autocast"]) == 1:
             return None
-        return changes.autocast(self._half, self._trains) if self.weight_dtype not in _HALVES else None
+        change = self._autocast(casts_weights=self.weight_dtype == "float32")
+        if change is None or (not self._trains and self.half_weights()):
+            return None
+        share = _share(
+            self._base, lambda op: kind_of(op) in AUTOCAST_KINDS and op.inputs[0].dtype == "float32"
+        )
+        return change if self._may_pay(change, "What it would speed up takes", share) else None
+
+    def _autocast(self, casts_weights: bool) -> Change | None:
+        if not (self._retraces and self._half) or self._graph.step.autocast:
+            return None
+        return changes.autocast(self._device.kind, self._half, self._trains, casts_weights)
 
     def half_weights(self, frozen: bool = False) -> Change | None:
         """Weights cannot be trained in fp16, whose range is too small for an optimizer's states."""
         if not (self._rewrites and self._half) or self.weight_dtype != "float32" or self._graph.quantization:
             return None
-        dtype = _SHORT_DTYPES.get(self._graph.step.autocast or "", self._half)
-        trains = self._trains and not frozen and not self._subject.flags.get("lora_rank")
-        if trains and dtype != "bf16":
+        if self._trains and not (frozen or self._subject.flags.get("lora_rank")) and self._half != "bf16":
             return None
-        return changes.half_weights(dtype, self._trains, bool(self._graph.step.autocast))
+        return changes.half_weights(self._half, self._trains, bool(self._graph.step.autocast))
 
     def optimizer_in_8_bits(self, halved: bool) -> Change | None:
         if (
@@ -153,18 +175,23 @@ class Candidates:
             return changes.optimizer_in_8_bits(2 if halved else ITEM_BYTES[self.weight_dtype or "float32"])
         return None
 
-    def lora(self) -> Change | None:
-        """For a model that is trained whole, and whose weights are mostly those of linear layers."""
-        if not (self._trains and self._rewrites) or self.is_adapted:
+    def lora(self) -> list[Change] | None:
+        """What makes it a LoRA fine-tune, if its weights are mostly those of linear layers.
+
+        The frozen weights are halved. Without autocast, each adapter would keep its input in fp32.
+        """
+        precision = list(filter(None, [self.half_weights(frozen=True), self._autocast(casts_weights=False)]))
+        if self._is_adapted():
+            return precision
+        if not (self._subject.flags.get("train") and self._rewrites):
             return None
         model = self._subject.model
         linear = sum(m.weight.numel() for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
         if 2 * linear < sum(weight.numel() for weight in model.parameters()):
             return None
-        return changes.lora(casts_inputs=not self._graph.step.autocast)
+        return [*precision, changes.lora()]
 
-    @property
-    def is_adapted(self) -> bool:
+    def _is_adapted(self) -> bool:
         """Whether most of its weights are frozen."""
         sizes = Counter[str]()
         for storage in self._graph.storages:

@@ -118,36 +118,31 @@ def optimizer_in_8_bits(state_bytes: int) -> Change:
     )
 
 
-def autocast(dtype: str, trains: bool) -> Change:
+def autocast(kind: str, dtype: str, trains: bool, casts_weights: bool) -> Change:
+    def guess(ledger: Ledger) -> Ledger:
+        return replace(ledger.scaled(activations=0.68), casts=ledger.weights / 2) if casts_weights else ledger
+
     scaler = "  # with a torch.amp.GradScaler, whose time is not counted" * (trains and dtype == "fp16")
-    return Change(
-        "precision",
-        {"autocast": dtype},
-        f"with torch.autocast(device_type, torch.{_LONG_DTYPES[dtype]}):{scaler}",
-        f"Matmuls, convolutions and attention run in {dtype}. The weights stay in fp32.",
-        guess=lambda ledger: replace(ledger.scaled(activations=0.6), casts=ledger.weights / 2),
-    )
+    line = f'with torch.autocast("{kind}", torch.{_LONG_DTYPES[dtype]}):{scaler}'
+    effect = f"Matmuls, convolutions and attention run in {dtype}."
+    return Change("precision", {"autocast": dtype}, line, effect, guess=guess)
 
 
 def half_weights(dtype: str, trains: bool, autocasts: bool) -> Change:
     factors = dict.fromkeys(("weights", "gradients", "states", "update"), 0.5)
     return Change(
-        "precision",
+        "weights",
         {"dtype": dtype},
         f"model.to(torch.{_LONG_DTYPES[dtype]})  # and the inputs too",
         f"The weights are in {dtype}." + " Any that are trained lose their smallest updates." * trains,
-        guess=lambda ledger: ledger.scaled(**factors, casts=0, activations=0.85 if autocasts else 0.5),
+        guess=lambda ledger: ledger.scaled(**factors, casts=0, activations=0.83 if autocasts else 0.56),
     )
 
 
-def lora(casts_inputs: bool) -> Change:
-    """Outside autocast, each adapter of a half-precision layer keeps a float32 copy of its input."""
-
+def lora() -> Change:
     def guess(ledger: Ledger) -> Ledger:
         adapters = 0.012 * ledger.weights
-        frozen = replace(ledger, gradients=adapters, states=2 * adapters, update=adapters)
-        more = 1.45 if casts_inputs else 1
-        return replace(frozen, activations=more * ledger.activations, block=more * ledger.block)
+        return replace(ledger, gradients=adapters, states=2 * adapters, update=adapters)
 
     line = f'model = peft.get_peft_model(model, peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"))'
     effect = "Only low-rank adapters are trained, which suits a fine-tune alone."
@@ -178,9 +173,8 @@ def padding(sizes: Sequence[int]) -> Change:
 def without_syncs(graph: Graph, waits: frozenset[tuple[str, str]]) -> Change:
     """`waits` has the module and the name of each op."""
     places = [line for module, name, line in graph.sync_lines if (module, name) in waits]
-    places = list(
-        dict.fromkeys(places or sorted(f"{name} in {module or 'the model'}" for module, name in waits))
-    )
+    modules = (f"the module {module}" if module else "the top level" for module, _ in sorted(waits))
+    places = list(dict.fromkeys(places or modules))
     named = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
     line = "# Keep the value on the GPU: no .item(), .cpu(), print or `if tensor`. Read it after the step."
     return Change("syncs", {NO_SYNCS: waits}, line, words=f"no sync at {named}")

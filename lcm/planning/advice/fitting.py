@@ -48,15 +48,13 @@ class Fitter:
         return Batching(self._trials.size_of(trial.changes), self._batchings.own.checkpointing != switched)
 
     def fitted(self, made: Changes, ledger: Ledger, ways: Sequence[Batching]) -> Trial | None:
-        """The first of `ways` that fits. A larger microbatch is not looked for if it would gain next to nothing."""
+        """The first of `ways` that fits. If the GPU sets the pace, the microbatch need not be the largest."""
         made, best = apart_from(made, "batch", "checkpointing", "allocator"), None
-        fused = self._fused if made == apart_from(made, "optimizer") else None
         for attempt in range(_MOST_TRACES):
-            lean = fused.guess(ledger) if fused else ledger
+            lean = self._lean(made, ledger)
             if (way := self._likely(lean, ways, is_guess=not attempt and affects(made))) is None:
                 break
-            if fused and self._peak(ledger, way) > max(self.room_bytes, self._peak(lean, way)):
-                made, fused = joined(made, fused), None
+            made = self._fused_if_needed(made, ledger, way)
             try:
                 trial = self.with_room(self._trials.of(joined(made, *self._batchings.changes(way))))
             except LcmError as error:
@@ -108,29 +106,27 @@ class Fitter:
         return expanded if expanded.fits else trial
 
     def spread(
-        self, made: Changes, ledger: Ledger, counts: Sequence[int], network: Network
+        self, made: Changes, ledger: Ledger, counts: Sequence[int], largest: int, network: Network
     ) -> Iterator[AdviceOption]:
-        """For each count of devices on which it fits, the fastest plan."""
+        """For each count of devices that it fits, the fastest plan with a microbatch up to `largest`."""
         made = apart_from(made, "batch", "checkpointing", "allocator")
-
-        @cache
-        def planner_for(way: Batching) -> tuple[Changes, Planner]:
-            trial = self._trials.of(joined(made, *self._batchings.changes(way, accumulates=False)))
-            return trial.changes, Planner(trial.graph, trial.predictor, network)
-
+        lean, own = self._lean(made, ledger), self._batchings.own
+        planners: dict[int, Planner] = {}
         for count in counts:
-            ways = self._batchings.choices(count)
-            peaks = {way: self._peak(ledger, way, count) for way in ways}
+            ways = [way for way in self._batchings.choices(count) if way.size <= largest]
+            peaks = {way: _GAPS * self._peak(lean, way, count) for way in ways}
             likely = [way for way in ways if peaks[way] <= self.room_bytes]
+            likely[1:] = [way for way in likely if _DOUBT * peaks[way] <= peaks[likely[0]]][:1]
             # A pipeline or a tensor group splits the activations too, which the ledger leaves whole.
-            if (
-                not likely
-                and count == counts[-1]
-                and ledger.peak_bytes(0, True, True, count) < self.room_bytes
-            ):
+            if not likely and count == counts[-1] and lean.peak_bytes(0, True, True, count) < self.room_bytes:
                 likely = [min(ways, key=peaks.__getitem__)]
-            for way in dict.fromkeys(likely[:1] + likely[-1:]):
-                if option := self._planned(*planner_for(way), way, count):
+            for way in likely:
+                every = self._fused_if_needed(made, ledger, way, count)
+                trial = self._trials.of(joined(every, *self._batchings.changes(way, accumulates=False)))
+                if id(trial.graph) not in planners:
+                    planners[id(trial.graph)] = Planner(trial.graph, trial.predictor, network)
+                shown = apart_from(trial.changes, "batch") if way.size == own.size else trial.changes
+                if option := self._planned(shown, planners[id(trial.graph)], way, count):
                     yield option
                     break
 
@@ -143,7 +139,7 @@ class Fitter:
         attempts: list[tuple[Iterator[Plan] | list[Plan], str | None]] = [
             ([] if batches % count else replicas, None),
             (planner.plans(count, batches, kinds), None),
-            (replicas if batches % count else [], grown),
+            (replicas if batches % count and not self._trials.of(()).fits else [], grown),
         ]
         for plans, effect in attempts:
             if costs := [cost for cost in map(planner.cost, plans) if cost.fits]:
@@ -158,6 +154,15 @@ class Fitter:
                     cost,
                 )
         return None
+
+    def _lean(self, made: Changes, ledger: Ledger) -> Ledger:
+        may_fuse = self._fused and made == apart_from(made, "optimizer")
+        return self._fused.guess(ledger) if self._fused and may_fuse else ledger
+
+    def _fused_if_needed(self, made: Changes, ledger: Ledger, way: Batching, devices: int = 1) -> Changes:
+        without, fused = (self._peak(each, way, devices) for each in (ledger, self._lean(made, ledger)))
+        is_needed = without > max(self.room_bytes / _GAPS, fused)
+        return joined(made, self._fused) if self._fused and is_needed else made
 
     def _peak(self, ledger: Ledger, way: Batching, devices: int = 1) -> float:
         accumulates = self._trains and self._batchings.samples > way.size * devices

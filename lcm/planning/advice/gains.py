@@ -14,8 +14,8 @@ from lcm.cost import Estimate
 from lcm.model.forecast import Forecast
 from lcm.planning.advice.trials import Trial
 
-LEAST_GAIN = 1.03
-"""Runs of one step differ by about this much."""
+_LEAST_GAIN = 1.05
+"""A judgement: no prediction of a difference is trusted to less."""
 _SAME_KERNEL = math.log(1.2)
 """An op whose time moves by more has another kernel, as under TF32."""
 
@@ -65,7 +65,7 @@ def independent_speedup(before_ms: Estimate, after_ms: Estimate) -> Estimate:
 
 
 def is_gain(ratio: Estimate) -> bool:
-    return ratio.low > 1 and ratio.value >= LEAST_GAIN
+    return ratio.low > 1 and ratio.value >= _LEAST_GAIN
 
 
 def _time_by_op(forecast: Forecast) -> Counter[str]:

@@ -8,7 +8,7 @@ from lcm.cost.fit import fit_clause
 from lcm.planning.advice.answer import Advice, AdviceOption
 from lcm.planning.advice.gains import independent_speedup, is_gain, speedup
 from lcm.planning.advice.trials import Trial, apart_from
-from lcm.units import percent
+from lcm.units import percent, significant
 
 
 class Offers:
@@ -23,10 +23,11 @@ class Offers:
         left_out = {name: why for name, why in self._left_out.items() if name not in offered}
         return Advice(self._base.cost, tuple(ordered), left_out, self._base.graph.step.train)
 
-    def leave_out(self, what: object, why: str) -> None:
-        """`what` is a name, a change or a tuple of them. The first reason for it stands."""
-        if name := " ".join(map(str, what)) if isinstance(what, tuple) else str(what):
-            self._left_out.setdefault(name, why)
+    def leave_out(self, what: object, why: str, replaces: bool = False) -> None:
+        """`what` is a name, a change or a tuple of them. As a rule the first reason for it stands."""
+        name = " ".join(map(str, what)) if isinstance(what, tuple) else str(what)
+        if name and (replaces or name not in self._left_out):
+            self._left_out[name] = why
 
     def is_better(self, before: Trial, after: Trial) -> bool:
         """Whether the changes that `after` adds are worth making along with the others."""
@@ -78,10 +79,11 @@ class Offers:
         rival = min(
             (each for each in rivals if trial.is_finished or not each.is_finished), key=lambda t: t.time_ms
         )
-        if not is_gain(ratio := speedup(rival, trial)):
-            beside = f"Beside {' '.join(map(str, rival.changes))}, " if rival.changes else ""
-            self.leave_out(own, f"{beside}{_verdict(ratio).lower()}" if beside else _verdict(ratio))
-        return is_gain(ratio)
+        ratio = speedup(rival, trial)
+        if not (beats := _is_clear(rival.time_ms, trial.time_ms, ratio)):
+            beside = f"Next to what changes less, {_verdict(ratio).lower()}"
+            self.leave_out(own, beside if rival.changes else _verdict(ratio), replaces=trial.is_finished)
+        return beats
 
 
 def _added(before: Trial, after: Trial) -> tuple[object, ...]:
@@ -96,6 +98,8 @@ def _is_clear(before_ms: Estimate, after_ms: Estimate, ratio: Estimate) -> bool:
 def _verdict(ratio: Estimate) -> str:
     if abs(ratio.value - 1) < 0.01:
         return "It takes the same time."
+    if ratio.value < 0.5:
+        return f"It takes {significant(1 / ratio.value, 2)} times as long."
     if ratio.value < 1:
         return f"It takes {percent(1 / ratio.value - 1)} longer."
     return f"It would save {percent(1 - 1 / ratio.value)}, which is within the error."

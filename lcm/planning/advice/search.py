@@ -7,7 +7,7 @@ from typing import Any
 from lcm.analytic.collectives import Network
 from lcm.errors import LcmError
 from lcm.planning.advice.answer import Advice, AdviceOption
-from lcm.planning.advice.batching import Batchings
+from lcm.planning.advice.batching import Batching, Batchings
 from lcm.planning.advice.candidates import Candidates
 from lcm.planning.advice.changes import Change
 from lcm.planning.advice.fitting import Fitter
@@ -88,13 +88,25 @@ class _Adviser:
 
     def _make_faster(self) -> None:
         """With memory to spare, it can do with less checkpointing or accumulation."""
-        tuned, ways = self._tuned, self._batchings.choices()
-        other = self._fitter.fitted(tuned.changes, self._ledger, ways[: ways.index(self._batchings.own)])
-        if other and self._offers.is_better(tuned, other):
-            self._chain.append(other)
-            self._tuned, self._ledger = other, self._fitter.ledger(other)
+        ways, own = self._batchings.choices(), self._batchings.own
+        if own.checkpointing:
+            self._rebatch([way for way in ways if way.size <= own.size and not way.checkpointing])
+        now = self._fitter.batching_of(self._tuned)
+        larger = [way for way in ways if way.size > own.size and way.checkpointing == now.checkpointing]
+        if larger and self._candidates.larger_batch_may_pay(self._tuned):
+            self._rebatch(larger)
         self._same = self._speeder.finished(self._tuned)
         self._offers.offer([*self._chain[1:], *self._same[1:]])
+
+    def _rebatch(self, ways: list[Batching]) -> None:
+        other = self._fitter.fitted(self._tuned.changes, self._ledger, ways)
+        if other is None or not self._offers.is_better(self._tuned, other):
+            return
+        if affects(other.changes):
+            self._offers.offer(self._speeder.finished(other), [self._tuned])
+        else:
+            self._chain.append(other)
+            self._tuned, self._ledger = other, self._fitter.ledger(other)
 
     def _make_fit(self) -> None:
         tuned, fitter, ways = self._tuned, self._fitter, self._batchings.choices()
@@ -111,12 +123,14 @@ class _Adviser:
 
     def _try_families(self) -> None:
         """From the mildest on. One that only saves memory is tried only where that is short."""
-        candidates, family, leave_out = self._candidates, self._family, self._offers.leave_out
+        candidates, family = self._candidates, self._family
         autocast, half = candidates.autocast(), candidates.half_weights()
         family(candidates.padding(self._tuned), mild=True)
         family(candidates.tf32(), mild=True)
         mixed = (
-            family(autocast, mild=True) if autocast else min(self._same, key=self._is_cramped, default=None)
+            family(autocast, mild=True)
+            if autocast
+            else min(self._same, key=lambda trial: trial.time_ms, default=None)
         )
         halved = family(half, mild=not autocast)
         if not self._base.graph.step.train:
@@ -124,22 +138,22 @@ class _Adviser:
                 family(half, quantization)
             return
 
-        if narrow := candidates.optimizer_in_8_bits(halved=False):
-            if not self._is_cramped(mixed):
-                leave_out(narrow, "It saves memory, which the step is not short of.")
-            elif not family(autocast, narrow) and half and self._is_cramped(halved):
-                family(half, candidates.optimizer_in_8_bits(halved=True))
-        lora, frozen = candidates.lora(), candidates.half_weights(frozen=True)
-        if lora or candidates.is_adapted:
-            adapted = family(frozen, lora) if lora else halved or mixed
+        narrow = candidates.optimizer_in_8_bits(halved=False)
+        if narrow and not family(autocast, narrow, roomier_than=mixed) and half and not mixed:
+            family(half, candidates.optimizer_in_8_bits(halved=True), roomier_than=halved)
+        if (lora := candidates.lora()) is not None:
+            is_new = any(change.topic == "adapters" for change in lora)
+            adapted = family(*lora) if is_new else halved or mixed
             for quantization in candidates.quantizations():
-                if self._is_cramped(adapted):
-                    family(frozen, lora, quantization)
-                else:
-                    leave_out(quantization, "QLoRA saves memory, which LoRA is not short of.")
+                family(*lora, quantization, roomier_than=adapted)
 
-    def _family(self, *changes: Change | None, mild: bool = False) -> Trial | None:
-        """For a step that fits, a family that is not `mild` also has to beat the families before it."""
+    def _family(
+        self, *changes: Change | None, mild: bool = False, roomier_than: Trial | None = None
+    ) -> Trial | None:
+        """For a step that fits, a family that is not `mild` also has to beat the families before it.
+
+        One that only saves memory has to use it for a faster batching than `roomier_than` has.
+        """
         if not (own := tuple(filter(None, changes))):
             return None
         kept = self._tuned.changes
@@ -151,12 +165,20 @@ class _Adviser:
             ways = [
                 w for w in ways if w.size == now.size or (w.size < now.size and not self._batchings.effect)
             ]
+        if roomier_than:
+            ways = [way for way in ways if self._is_roomier(way, roomier_than)]
         if (trial := self._fitter.fitted(joined(kept, *own), ledger, ways)) is None:
+            if roomier_than:
+                self._offers.leave_out(own[-1], "The memory that it saves would not make the step faster.")
+                return None
             self._offers.leave_out(own, "It does not fit one device.")
             self._too_large.append((joined(kept, *own), ledger))
             return None
         chain, speeder = [trial], self._speeder
-        if own[-1].topic == "precision":  # The matrix units favour other kernels, layouts and sizes.
+        if own[-1].topic in (
+            "precision",
+            "weights",
+        ):  # The matrix units favour other kernels, layouts and sizes.
             if "tf32" not in own[-1].flags:
                 chain = speeder.improved(trial, self._candidates.faster_kernels(trial))
             chain += speeder.improved(chain[-1], [self._candidates.padding(chain[-1])])[1:]
@@ -176,14 +198,18 @@ class _Adviser:
         counts = sorted({min(2**power, most) for power in range(1, most.bit_length() + 1)})
         eager = [each for each in self._same if not each.is_finished]
         rival = min(eager, key=lambda trial: trial.time_ms, default=None)
+        largest = self._fitter.batching_of(self._tuned).size
         families = [(self._tuned.changes, self._ledger)]
         if not self._same:
             families += [each for each in self._too_large if _is_leaner(each[1], self._ledger)]
         try:
             for made, ledger in families:
-                if offers.offer_plan(self._fitter.spread(made, ledger, counts, network), rival):
+                if offers.offer_plan(self._fitter.spread(made, ledger, counts, largest, network), rival):
                     return
-                offers.leave_out("more GPUs" + " alone" * (not rival), f"No plan for up to {most:,} fits.")
+                offers.leave_out(
+                    "more GPUs" + " alone" * (not rival),
+                    f"No plan for up to {most:,} splits this step and fits.",
+                )
         except LcmError as error:
             offers.leave_out("more GPUs", str(error))
 
@@ -199,13 +225,11 @@ class _Adviser:
         if trial.changes:
             self._offers.options.append(AdviceOption(trial.changes, trial.cost, trial.runs))
 
-    def _is_cramped(self, trial: Trial | None) -> bool:
-        """Whether more memory would make it fit or save it time."""
-        if trial is None:
-            return True
-        way = self._fitter.batching_of(trial)
-        is_split = way.size < self._batchings.own.size
-        return way.checkpointing or (is_split and trial.cost.bound == "host")
+    def _is_roomier(self, way: Batching, trial: Trial) -> bool:
+        old = self._fitter.batching_of(trial)
+        if way.checkpointing != old.checkpointing:
+            return old.checkpointing
+        return way.size > old.size and trial.cost.bound == "host"
 
 
 def _is_leaner(ledger: Ledger, other: Ledger) -> bool:

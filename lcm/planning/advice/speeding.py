@@ -41,23 +41,23 @@ class Speeder:
             return [trial]
         syncs = self._candidates.without_syncs(trial.graph)
         chain = self.improved(trial, [syncs])
-        for mode in self._modes(trial):
-            compiled = self._with(chain[-1], mode)
-            if syncs not in compiled.changes:  # A sync also cuts the compiled code in two.
-                compiled = self.improved(compiled, [syncs])[-1]
-            if (compiled.fits and not chain[-1].fits) or self._offers.is_better(chain[-1], compiled):
-                chain.append(compiled)
+        mode, on_gpu = trial.graph.step.compile, trial.predictor.device.kind == "cuda"
+        compiled = self._compile(chain, COMPILE, syncs) if not mode else chain[-1]
+        if on_gpu and mode in (False, True):
+            if 2 * compiled.forecast.host_time_ms().high > compiled.forecast.device_ms.sum():
+                self._compile(chain, CUDA_GRAPHS, syncs)
+            else:
+                self._offers.leave_out(CUDA_GRAPHS, "CUDA graphs spare the host, but the GPU sets the pace.")
         return chain
 
-    def _modes(self, trial: Trial) -> list[Change]:
-        compiled, forecast = trial.graph.step.compile, trial.forecast
-        modes = [] if compiled else [COMPILE]
-        if trial.predictor.device.kind != "cuda" or compiled not in (False, True):
-            return modes
-        if 2 * forecast.host_time_ms().high > forecast.device_ms.sum() or trial.graph.nodes.sync.any():
-            return [*modes, CUDA_GRAPHS]
-        self._offers.leave_out(CUDA_GRAPHS, "CUDA graphs spare the host, and the GPU sets the pace.")
-        return modes
+    def _compile(self, chain: list[Trial], mode: Change, syncs: Change | None) -> Trial:
+        """The last of `chain` in this mode. It joins the chain if it is better."""
+        compiled = self._with(chain[-1], mode)
+        if syncs not in compiled.changes:  # A sync also cuts the compiled code in two.
+            compiled = self.improved(compiled, [syncs])[-1]
+        if (compiled.fits and not chain[-1].fits) or self._offers.is_better(chain[-1], compiled):
+            chain.append(compiled)
+        return compiled
 
     def _with(self, trial: Trial, change: Change) -> Trial:
         return self._fitter.with_room(self._trials.of(joined(trial.changes, change)))
