@@ -30,6 +30,7 @@ PAGE = CHECKOUT / "docs" / "results.md"
 
 BENCHMARKS = {
     "ablation": "ablation.py",
+    "advice": "advice.py",
     "campaign": "measuring.py --campaign data/runs/campaign.parquet",
     "clusters": "clusters.py $LCM_PUBLIC_DATA/llm-foundry",
     "cold_start": "cold_start.py",

@@ -9,7 +9,7 @@ from tests.planning.programs import make_decoder
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 3,
+    "num_hidden_layers": 2,
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_attention_heads": 16,
@@ -66,7 +66,7 @@ def reproduced(cli, *arguments):
 
 
 def test_each_way_to_fit_is_what_its_command_predicts(cli, llama):
-    step = ("--train", "--optimizer", "adamw", "--batch", 16, "--seq", 2048, "--memory-limit-gib", 8)
+    step = ("--train", "--optimizer", "adamw", "--batch", 16, "--seq", 2048, "--memory-limit-gib", 6)
     offered = " ".join(reproduced(cli, llama, "-d", "a100", *step))
     assert all(
         flag in offered for flag in ("--microbatches", "--checkpointing", "--gpus", "--tf32", "--lora-rank")
@@ -84,7 +84,7 @@ def test_memory_to_spare_undoes_checkpointing_accumulation_and_eager_attention(c
 
 
 def test_a_decode_step_is_offered_quantised_weights(cli, llama):
-    step = ("--dtype", "bf16", "--context", 128, "--memory-limit-gib", 0.95)
+    step = ("--dtype", "bf16", "--context", 128, "--memory-limit-gib", 0.85)
     assert "--quantization int4" in " ".join(reproduced(cli, llama, "-d", "l4", *step))
 
 

@@ -156,7 +156,7 @@ def test_precision_and_layout_are_offered_with_gains_beyond_the_error(a100):
 
 def test_a_gpu_without_bf16_gets_fp16_and_no_weights_that_are_trained_in_it():
     advice = advise(*make_decoder(), device="v100", store=None, **ADAMW)
-    assert "GradScaler" in having(advice, "--autocast fp16")[0].to_dict()["lines"][-1] + str(advice)
+    assert "GradScaler" in str(advice) and having(advice, "--autocast fp16")
     assert not having(advice, "bf16") and not having(advice, "--tf32")
     assert all("--lora-rank 16" in names(option) for option in having(advice, "--dtype fp16"))
 
@@ -236,8 +236,8 @@ def test_a_graph_gets_only_what_needs_no_new_trace(a100):
 
 def test_the_users_model_optimizer_and_settings_stay_as_they_were(a100):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(301, 301), nn.ReLU()) for _ in range(3)))
-    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(2**20, 1).expand(-1, 301)
-    model(x[:2]).sum().backward()
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.empty(2**20, 301, device="meta")
+    model(torch.ones(2, 301)).sum().backward()
     optimizer.step()
     before, text = copy.deepcopy(model.state_dict()), str(model)
     step = {"train": True, "loss": torch.mean, "optimizer": optimizer, "memory_limit_bytes": 4 * GIB}

@@ -69,8 +69,8 @@ class Candidates:
         if not fused and (module := _attends_by_hand(trial.graph)) is not None:
             self._leave_out(
                 "a fused attention kernel",
-                f"{f'The module {module}' if module else 'The model'} seems to do without one, and lcm cannot "
-                "rewrite it. Call F.scaled_dot_product_attention there if it does not yet, and ask again.",
+                f"{f'The module {module}' if module else 'The model'} seems to have none, and lcm cannot add "
+                "one. If so, call F.scaled_dot_product_attention there, and ask again.",
             )
         if any(op.inputs[0].dtype in _HALVES for op in fused) and self._device.bf16_tflops:
             share = _share(trial, lambda op: kind_of(op) == "attention")
@@ -176,7 +176,7 @@ class Candidates:
         return None
 
     def lora(self) -> list[Change] | None:
-        """What makes it a LoRA fine-tune, if its weights are mostly those of linear layers.
+        """What makes it a LoRA fine-tune, if its weights are mostly matrices.
 
         The frozen weights are halved. Without autocast, each adapter would keep its input in fp32.
         """
@@ -186,8 +186,9 @@ class Candidates:
         if not (self._subject.flags.get("train") and self._rewrites):
             return None
         model = self._subject.model
-        linear = sum(m.weight.numel() for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
-        if 2 * linear < sum(weight.numel() for weight in model.parameters()):
+        matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() in (2, 3))
+        has_linear = any(type(part).__name__ in ("Linear", "Conv1D") for part in model.modules())
+        if not has_linear or 2 * matrices < sum(weight.numel() for weight in model.parameters()):
             return None
         return [*precision, changes.lora()]
 

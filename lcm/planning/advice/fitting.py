@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 
 from lcm.analytic.collectives import Network
 from lcm.analytic.memory import context_bytes

@@ -65,7 +65,7 @@ def ledger_of(graph: Graph, samples: int, checkpointing: bool) -> Ledger:
 
     numbers: dict[str, int] = {}
     found = {module: _BLOCK.match(module) for module in {node.module for node in nodes}}
-    blocks = [numbers.setdefault(block[0], len(numbers)) if (block := found[n.module]) else -1 for n in nodes]
+    blocks = [numbers.setdefault(path[0], len(numbers)) if (path := found[n.module]) else -1 for n in nodes]
     owner = np.array([*blocks, -1])[made_at]
     if checkpointing:
         each = [_SAVED_SHARE * peak(batched & of_backward & (owner == block)) for block in numbers.values()]

@@ -44,14 +44,13 @@ class Offers:
     ) -> None:
         """Offer each trial that fits and is clearly faster than the last one.
 
-        If the step fits as it is, the first must also beat `rivals`, which change less. `own` is what it
-        changes beyond them.
+        The first must also beat `rivals`, which change less. `own` is what it changes beyond them.
         """
         last = self._base
         for trial in (trial for trial in chain if trial.fits):
             if all(set(map(str, each.changes)) != set(map(str, trial.changes)) for each in self.options):
                 is_first = last is self._base
-                if last.fits and is_first and rivals and not self._beats(rivals, trial, own):
+                if is_first and rivals and not self._beats(rivals, trial, own):
                     continue
                 if last.fits and not _is_clear(last.time_ms, trial.time_ms, ratio := speedup(last, trial)):
                     self.leave_out((is_first and own) or _added(last, trial), _verdict(ratio))
@@ -76,9 +75,8 @@ class Offers:
 
     def _beats(self, rivals: Sequence[Trial], trial: Trial, own: tuple[object, ...]) -> bool:
         """An eager step need not beat a compiled one."""
-        rival = min(
-            (each for each in rivals if trial.is_finished or not each.is_finished), key=lambda t: t.time_ms
-        )
+        alike = [each for each in rivals if trial.is_finished or not each.is_finished]
+        rival = min(alike or rivals, key=lambda each: each.time_ms)
         ratio = speedup(rival, trial)
         if not (beats := _is_clear(rival.time_ms, trial.time_ms, ratio)):
             beside = f"Next to what changes less, {_verdict(ratio).lower()}"

@@ -150,7 +150,8 @@ class _Adviser:
     def _family(
         self, *changes: Change | None, mild: bool = False, roomier_than: Trial | None = None
     ) -> Trial | None:
-        """For a step that fits, a family that is not `mild` also has to beat the families before it.
+        """A `mild` family is for speed, and has to beat the steps that leave the results the same. Another
+        is a way to fit or, if the step fits already, has to beat the families before it too.
 
         One that only saves memory has to use it for a faster batching than `roomier_than` has.
         """
@@ -183,7 +184,8 @@ class _Adviser:
                 chain = speeder.improved(trial, self._candidates.faster_kernels(trial))
             chain += speeder.improved(chain[-1], [self._candidates.padding(chain[-1])])[1:]
         chain += speeder.finished(chain[-1])[1:]
-        self._offers.offer(chain, self._same + self._found * (not mild), own)
+        rivals = self._same if mild else self._same + self._found if self._base.fits else []
+        self._offers.offer(chain, rivals, own)
         self._found += chain
         return trial
 
@@ -227,6 +229,8 @@ class _Adviser:
 
     def _is_roomier(self, way: Batching, trial: Trial) -> bool:
         old = self._fitter.batching_of(trial)
+        if self._batchings.effect_of(way) and way.size < old.size:
+            return False
         if way.checkpointing != old.checkpointing:
             return old.checkpointing
         return way.size > old.size and trial.cost.bound == "host"

@@ -26,7 +26,10 @@ class Speeder:
             try:
                 changed = self._with(chain[-1], change)
             except LcmError as error:
-                self._offers.leave_out(change, str(error))
+                is_unsuited = "none of the enabled attention kernels" in str(error)
+                self._offers.leave_out(
+                    change, "It does not take these inputs." if is_unsuited else str(error)
+                )
                 continue
             is_leaner = (
                 change.topic == "attention" and changed.peak_bytes < _NOTABLY_LEANER * trial.peak_bytes

@@ -14,7 +14,7 @@ from lcm.graph.step import OTHER_BACKEND
 from lcm.profiling.settings import torch_settings
 from lcm.tracing import STEP_OPTIONS, as_graph
 from lcm.tracing.copying import Copier
-from lcm.tracing.options import is_factory, read_arguments, read_options, step_of
+from lcm.tracing.options import is_factory, read_arguments, step_of
 from lcm.tracing.precision import settings_kept
 from lcm.workloads.programs import Build, Program, is_function, load_program
 from lcm.workloads.programs.adapting import adapted
@@ -41,6 +41,7 @@ class Subject:
         self._own: dict[int | None, Program] = {}
         """What the user made, by the batch that was asked of their function. It is never changed."""
         self._settings = step_of(False, None, None, False)
+        self.model: Any
         known = FLAGS if self.spec else STEP_OPTIONS
         for name in flags.keys() - known:
             raise unknown("option", name, known)
@@ -57,7 +58,6 @@ class Subject:
         elif isinstance(program, Graph):
             loaded = as_graph(program, args, kwargs, device, **flags)
         else:
-            read_options(*(flags.get(name) for name in STEP_OPTIONS))
             loaded = Program(program, *read_arguments(args, kwargs), flags.get("loss"), takes_batch=False)
             self._own[None] = loaded
         if isinstance(loaded, Graph):

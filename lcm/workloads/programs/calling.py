@@ -45,7 +45,7 @@ def call_built(function: Callable[..., Named], program: Program, options: Mappin
         step["quantization"] = program.quantization
     step |= {"train": train, "loss": program.loss if train else None}
     with attention_kernel(options.get("attention")):
-        result = function(program.model, program.args, program.kwargs, **step)
+        result: Named = function(program.model, program.args, program.kwargs, **step)
     field: str = "reasons" if hasattr(result, "reasons") else "assumptions"
     remarked: dict[str, Any] = {field: (*program.remarks, *getattr(result, field))}
     return replace(result, name=program.name or result.name, **remarked)
