@@ -228,6 +228,16 @@ def test_attention_by_hand_is_pointed_out(a100):
     assert "scaled_dot_product_attention" in advice.left_out["a fused attention kernel"]
 
 
+def test_a_change_that_the_program_cannot_take_is_left_out_with_its_error(a100):
+    class Strict(nn.Linear):
+        def forward(self, x):
+            assert x.dtype == torch.float32, "only fp32"
+            return super().forward(x)
+
+    advice = advise(Strict(4096, 4096, device="meta"), torch.empty(4096, 4096, device="meta"), predictor=a100)
+    assert "only fp32" in advice.left_out["--dtype bf16"] and having(advice, "--tf32")
+
+
 def test_a_graph_gets_only_what_needs_no_new_trace(a100):
     graph = lcm.capture(*make_decoder(), device="a100", **ADAMW)
     advice = advise(graph, predictor=a100)

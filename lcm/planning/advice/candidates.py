@@ -183,14 +183,19 @@ class Candidates:
         precision = list(filter(None, [self.half_weights(frozen=True), self._autocast(casts_weights=False)]))
         if self._is_adapted():
             return precision
-        if not (self._subject.flags.get("train") and self._rewrites):
-            return None
-        model = self._subject.model
-        matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() in (2, 3))
-        has_linear = any(type(part).__name__ in ("Linear", "Conv1D") for part in model.modules())
-        if not has_linear or 2 * matrices < sum(weight.numel() for weight in model.parameters()):
+        if not (self._subject.flags.get("train") and self._rewrites and self._is_mostly_matrices()):
             return None
         return [*precision, changes.lora()]
+
+    def _is_mostly_matrices(self) -> bool:
+        """A function does not show its weights, and is taken to be."""
+        if not isinstance(model := self._subject.model, nn.Module):
+            return True
+        has_linear = any(
+            isinstance(part, nn.Linear) or type(part).__name__ == "Conv1D" for part in model.modules()
+        )
+        matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() in (2, 3))
+        return has_linear and 2 * matrices >= sum(weight.numel() for weight in model.parameters())
 
     def _is_adapted(self) -> bool:
         """Whether most of its weights are frozen."""
@@ -201,6 +206,8 @@ class Candidates:
 
     def quantizations(self) -> list[Change]:
         if not (self._retraces and self._on_gpu and self.weight_dtype) or self._graph.quantization:
+            return []
+        if not self._is_mostly_matrices():
             return []
         formats = ["nf4"] if self._trains else ["fp8" if self._device.fp8_tflops else "int8", "int4"]
         return list(map(changes.quantization, formats))

@@ -82,11 +82,10 @@ class Fitter:
     def _after_failure(
         self, made: Changes, way: Batching, ways: Sequence[Batching], error: LcmError
     ) -> list[Batching]:
-        """The ways that are left, once the change to blame has been found and named."""
+        """The ways that are left, once the change to blame is named. It raises if that is among `made`."""
+        self._trials.of(made)
         resized = way._replace(checkpointing=self._batchings.own.checkpointing)
-        if not self._can_trace(made):
-            blamed, left = made[-1:], []
-        elif not self._can_trace(joined(made, *self._batchings.changes(resized))):
+        if not self._can_trace(joined(made, *self._batchings.changes(resized))):
             blamed = self._batchings.changes(resized)
             left = [other for other in ways if other.size == self._batchings.own.size]
         else:

@@ -168,7 +168,12 @@ class _Adviser:
             ]
         if roomier_than:
             ways = [way for way in ways if self._is_roomier(way, roomier_than)]
-        if (trial := self._fitter.fitted(joined(kept, *own), ledger, ways)) is None:
+        try:
+            trial = self._fitter.fitted(joined(kept, *own), ledger, ways)
+        except LcmError as error:
+            self._offers.leave_out(own, str(error))
+            return None
+        if trial is None:
             if roomier_than:
                 self._offers.leave_out(own[-1], "The memory that it saves would not make the step faster.")
                 return None
