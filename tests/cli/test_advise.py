@@ -84,7 +84,7 @@ def test_memory_to_spare_undoes_checkpointing_accumulation_and_eager_attention(c
 
 
 def test_a_decode_step_is_offered_quantised_weights(cli, llama):
-    step = ("--dtype", "bf16", "--context", 128, "--memory-limit-gib", 0.85)
+    step = ("--dtype", "bf16", "--context", 128, "--memory-limit-gib", 0.6)
     assert "--quantization int4" in " ".join(reproduced(cli, llama, "-d", "l4", *step))
 
 

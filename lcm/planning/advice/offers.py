@@ -42,12 +42,13 @@ class Offers:
     def offer(
         self, chain: Iterable[Trial], rivals: Sequence[Trial] = (), own: tuple[object, ...] = ()
     ) -> None:
-        """Offer each trial that fits and is clearly faster than the last one.
+        """Offer each trial that fits and is clearly faster than the last one that it adds changes to.
 
         The first must also beat `rivals`, which change less. `own` is what it changes beyond them.
         """
-        last = self._base
+        shown = [self._base]
         for trial in (trial for trial in chain if trial.fits):
+            last = next(each for each in reversed(shown) if not _added(trial, each))
             if all(set(map(str, each.changes)) != set(map(str, trial.changes)) for each in self.options):
                 is_first = last is self._base
                 if is_first and rivals and not self._beats(rivals, trial, own):
@@ -57,7 +58,7 @@ class Offers:
                     continue
                 gain = speedup(self._base, trial) if self._base.fits else None
                 self.options.append(AdviceOption(trial.changes, trial.cost, trial.runs, gain))
-            last = trial
+            shown.append(trial)
 
     def offer_plan(self, plans: Iterable[AdviceOption], rival: Trial | None) -> bool:
         """Offer the first plan that is clearly faster than `rival`, the same step on one device."""

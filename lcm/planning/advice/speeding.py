@@ -11,7 +11,7 @@ from lcm.planning.advice.trials import Trial, Trials, joined
 
 _LEFT_BY_COMPILING = 0.7
 """Compiling leaves at least this share of the peak."""
-_NOTABLY_LEANER = 0.9
+_NOTABLY_LESS = 0.9
 
 
 class Speeder:
@@ -31,9 +31,7 @@ class Speeder:
                     change, "It does not take these inputs." if is_unsuited else str(error)
                 )
                 continue
-            is_leaner = (
-                change.topic == "attention" and changed.peak_bytes < _NOTABLY_LEANER * trial.peak_bytes
-            )
+            is_leaner = change.topic == "attention" and changed.peak_bytes < _NOTABLY_LESS * trial.peak_bytes
             if (is_leaner and not trial.fits) or self._offers.is_better(chain[-1], changed):
                 chain.append(changed)
         return chain
@@ -44,23 +42,26 @@ class Speeder:
             return [trial]
         syncs = self._candidates.without_syncs(trial.graph)
         chain = self.improved(trial, [syncs])
-        mode, on_gpu = trial.graph.step.compile, trial.predictor.device.kind == "cuda"
-        compiled = self._compile(chain, COMPILE, syncs) if not mode else chain[-1]
-        if on_gpu and mode in (False, True):
-            if 2 * compiled.forecast.host_time_ms().high > compiled.forecast.device_ms.sum():
-                self._compile(chain, CUDA_GRAPHS, syncs)
-            else:
-                self._offers.leave_out(CUDA_GRAPHS, "CUDA graphs spare the host, but the GPU sets the pace.")
-        return chain
+        start, mode = chain[-1], trial.graph.step.compile
+        compiled = start if mode else self._compiled(start, COMPILE, syncs)
+        chain += [compiled] * (not mode and self._is_better(start, compiled))
+        if trial.predictor.device.kind != "cuda" or mode not in (False, True):
+            return chain
+        if 2 * compiled.forecast.host_time_ms().high <= compiled.forecast.device_ms.sum():
+            self._offers.leave_out(CUDA_GRAPHS, "CUDA graphs spare the host, but the GPU sets the pace.")
+            return chain
+        # They take the place of compiling, so their gain is over the same step as its gain is.
+        replayed = self._compiled(start, CUDA_GRAPHS, syncs)
+        rival = start if replayed.time_ms < _NOTABLY_LESS * compiled.time_ms.value else compiled
+        return chain + [replayed] * (replayed.fits and self._is_better(rival, replayed))
 
-    def _compile(self, chain: list[Trial], mode: Change, syncs: Change | None) -> Trial:
-        """The last of `chain` in this mode. It joins the chain if it is better."""
-        compiled = self._with(chain[-1], mode)
-        if syncs not in compiled.changes:  # A sync also cuts the compiled code in two.
-            compiled = self.improved(compiled, [syncs])[-1]
-        if (compiled.fits and not chain[-1].fits) or self._offers.is_better(chain[-1], compiled):
-            chain.append(compiled)
-        return compiled
+    def _compiled(self, trial: Trial, mode: Change, syncs: Change | None) -> Trial:
+        compiled = self._with(trial, mode)
+        # A sync also cuts the compiled code in two.
+        return compiled if syncs in compiled.changes else self.improved(compiled, [syncs])[-1]
+
+    def _is_better(self, before: Trial, after: Trial) -> bool:
+        return (after.fits and not before.fits) or self._offers.is_better(before, after)
 
     def _with(self, trial: Trial, change: Change) -> Trial:
         return self._fitter.with_room(self._trials.of(joined(trial.changes, change)))
