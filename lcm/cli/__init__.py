@@ -23,6 +23,7 @@ COMMANDS = (
     "evaluate",
     "predict",
     "run",
+    "advise",
     "compare",
     "plan",
     "serving",

@@ -47,7 +47,8 @@ class OutputOptions:
         bool, Option("--verbose", "-v", help="Show every note, and the tables of where the time goes.")
     ] = False
 
-    def show(self, cost: "Cost") -> None:
+    def show(self, cost: "Cost", last_line: str | None = None) -> None:
+        """`last_line` is for people, so JSON goes without it."""
         from lcm.cost.export import json_text
         from lcm.files import write_atomically
         from lcm.report import page_html
@@ -71,15 +72,16 @@ class OutputOptions:
             _warn(changes.warnings if changes else [])
         else:
             # typer.echo drops the styles if stdout is no terminal.
-            typer.echo(self._text(cost, changes), err=any(is_stdout(path) for path, _ in files))
+            text = "\n\n".join(filter(None, [self._text(cost, changes), last_line]))
+            typer.echo(text, err=any(is_stdout(path) for path, _ in files))
 
     def _text(self, cost: "Cost", changes: "ChangesSince | None") -> str:
         from lcm.cost.change_summary import summarise_changes
         from lcm.cost.summary import summarise
 
-        parts = [summarise(cost).text(_bold, verbose=self.verbose, hint="--verbose")]
+        parts = [summarise(cost).text(bold, verbose=self.verbose, hint="--verbose")]
         if changes:
-            parts.append(summarise_changes(changes, self.verbose).text(_bold))
+            parts.append(summarise_changes(changes, self.verbose).text(bold))
         return "\n\n".join(parts)
 
 
@@ -104,6 +106,6 @@ def _warn(warnings: list[str]) -> None:
         print("Warning:", printable(warning), file=sys.stderr)
 
 
-def _bold(text: str) -> str:
+def bold(text: str) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return text if plain else typer.style(text, bold=True)

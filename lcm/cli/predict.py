@@ -4,6 +4,8 @@ from lcm.cli.checks import CheckOptions
 from lcm.cli.options import DeviceOption, PredictorOptions, ProgramArgument, ProgramOptions
 from lcm.cli.output import OutputOptions
 
+_ADVICE = "`lcm advise`, with the same program and step options, finds the fastest ways to make it fit."
+
 
 def command(
     program: ProgramArgument,
@@ -19,5 +21,5 @@ def command(
     # A misspelt name is refused before torch is imported.
     predictor = predicting.predictor(resolve_device(device))
     cost = options.call(predictor.predict, program)
-    output.show(cost)
+    output.show(cost, _ADVICE if cost.fits is False else None)
     checks.enforce(cost)

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lcm.devices import DeviceSpec
 from lcm.errors import LcmError, unknown
@@ -16,14 +15,9 @@ from lcm.graph import Graph
 from lcm.graph.kinds import kind_of
 from lcm.planning.custom_kernel import spec_of
 from lcm.tracing.options import read_compile
+from lcm.workloads.programs.attention import KERNELS, attention_kernel
 
-_ATTENTION = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-_AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
+AUTOCAST_KINDS = ("matmul", "convolution", "attention", "rnn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +32,8 @@ class Variant:
     compile: bool | str = False
 
     def __post_init__(self) -> None:
-        if self.attention is not None and self.attention not in _ATTENTION:
-            raise unknown("attention kernel", str(self.attention), _ATTENTION)
+        if self.attention is not None and self.attention not in KERNELS:
+            raise unknown("attention kernel", str(self.attention), KERNELS)
         object.__setattr__(self, "compile", read_compile(self.compile))
 
     def __str__(self) -> str:
@@ -73,9 +67,7 @@ class Variant:
         before = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
         try:
-            with ExitStack() as stack:
-                if self.attention:
-                    stack.enter_context(sdpa_kernel(_ATTENTION[self.attention]))
+            with attention_kernel(self.attention):
                 yield
         finally:
             torch.backends.cudnn.benchmark = before
@@ -100,24 +92,7 @@ def channels_last_copy(module: Any) -> Any:
 
 def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[Any]]) -> list[Variant]:
     """Every mix of the choices that matter to `graph`, plainest first. `chosen` overrides some axes."""
-    kinds, on_gpu = {kind_of(node.op) for node in graph.nodes}, device.kind == "cuda"
-    kernels = ["flash", "efficient", "cudnn", "math"] if on_gpu else ["math"]
-    precisions = [
-        name for name, rate in (("bfloat16", device.bf16_tflops), ("float16", device.fp16_tflops)) if rate
-    ]
-    in_fp32 = any(
-        spec.dtype == "float32"
-        for n in graph.nodes
-        if kind_of(n.op) in _AUTOCAST_KINDS
-        for spec in n.op.inputs[:2]
-    )
-    axes: dict[str, Sequence[Any]] = {
-        "attention": [None, *kernels] if "attention" in kinds else [None],
-        "channels_last": [False, True] if "convolution" in kinds else [False],
-        "autocast": [None, *precisions] if in_fp32 else [None],
-        "cudnn_benchmark": [False, True] if on_gpu and "convolution" in kinds else [False],
-        "compile": [False, True],
-    }
+    axes = choices_for(graph, device)
     for name, choices in chosen.items():
         if name not in axes:
             raise unknown("variant", name, [field.name for field in fields(Variant)])
@@ -126,6 +101,28 @@ def variants_of(graph: Graph, device: DeviceSpec, chosen: Mapping[str, Sequence[
         axes[name] = choices
     mixes = (Variant(**dict(zip(axes, mix, strict=True))) for mix in product(*axes.values()))
     return [replace(v, autocast=spec_of((), v.autocast).dtype) if v.autocast else v for v in mixes]
+
+
+def choices_for(graph: Graph, device: DeviceSpec) -> dict[str, Sequence[Any]]:
+    """The values of each of a Variant's fields that matter to `graph`. The first changes nothing."""
+    kinds, on_gpu = {kind_of(node.op) for node in graph.nodes}, device.kind == "cuda"
+    kernels = ["flash", "efficient", "cudnn", "math"] if on_gpu else ["math"]
+    precisions = [
+        name for name, rate in (("bfloat16", device.bf16_tflops), ("float16", device.fp16_tflops)) if rate
+    ]
+    in_fp32 = any(
+        spec.dtype == "float32"
+        for n in graph.nodes
+        if kind_of(n.op) in AUTOCAST_KINDS
+        for spec in n.op.inputs[:2]
+    )
+    return {
+        "attention": [None, *kernels] if "attention" in kinds else [None],
+        "channels_last": [False, True] if "convolution" in kinds else [False],
+        "autocast": [None, *precisions] if in_fp32 else [None],
+        "cudnn_benchmark": [False, True] if on_gpu and "convolution" in kinds else [False],
+        "compile": [False, True],
+    }
 
 
 def _channels_last(value: Any) -> Any:

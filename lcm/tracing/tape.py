@@ -50,6 +50,8 @@ class Tape:
     guessed: bool = False
     notes: dict[tuple[int, str, bool], None] = field(default_factory=dict)
     """Each assumption again, with the number of entries before it and whether it was a guess."""
+    sync_lines: dict[tuple[str, str, str], None] = field(default_factory=dict)
+    """As in `Graph`."""
     python: PythonCalls = field(default_factory=PythonCalls)
 
     def note(self, assumption: str, *, guess: bool = False) -> None:

@@ -38,7 +38,8 @@ def load(file: str, name: str, build: Build) -> Program:
             f"{file}:{name} must return (model, args) or (model, args, kwargs), not {result!r:.40}."
         )
     model, args, kwargs = (*result, None)[:3]
-    return adapted(Program(model, *read_arguments(args, kwargs), any_loss), build)
+    program = Program(model, *read_arguments(args, kwargs), any_loss, takes_batch="batch" in accepted)
+    return adapted(program, build)
 
 
 def _imported(path: Path) -> ModuleType:
