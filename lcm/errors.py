@@ -16,15 +16,15 @@ class LcmError(Exception):
         return printable(" ".join(super().__str__().splitlines()))
 
 
-def unknown(what: str, name: str, known: Iterable[str], hint: str = "") -> LcmError:
-    """The error for a name that is not among `known`, with its near matches."""
+def unknown(what: str, name: str, known: Iterable[str], hint: str = "", *, listed: int = 8) -> LcmError:
+    """The error for a name that is not among `known`, with its near matches, or all if there are few."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=5, cutoff=0.55)
     near = near or [candidate for candidate in by_lower if name and name.lower() in candidate][:5]
     message = f"Unknown {what} {name!r}."
     if near:
         message += f" Did you mean {', '.join(by_lower[match] for match in near)}?"
-    elif 0 < len(by_lower) <= 8:
+    elif 0 < len(by_lower) <= listed:
         message += f" Choose from {', '.join(by_lower.values())}."
     return LcmError(f"{message} {hint}".strip())
 

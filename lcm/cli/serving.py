@@ -36,6 +36,7 @@ class ServerOptions:
     max_batched_tokens: Annotated[int | None, Option(min=1, help="The engine's budget for a step.")] = None
     max_sequences: Annotated[int | None, Option(min=1, help="The most requests that it runs at once.")] = None
     memory_share: Annotated[float | None, Option(help="Its share of memory, such as 0.9.")] = None
+    graph_sequences: Annotated[int | None, Option(min=1, help="The most requests in a CUDA graph.")] = None
 
     def arguments(self) -> dict[str, Any]:
         count = self.requests_per_client

@@ -97,7 +97,7 @@ def read_format(name: object) -> str:
         raise LcmError(f'A quantised format is a name such as "nf4", not {name!r:.60}.')
     base, colon, group = name.strip().lower().partition(":")
     if base not in QUANTIZED:
-        raise unknown("quantised format", base, QUANTIZED)
+        raise unknown("quantised format", base, QUANTIZED, listed=len(QUANTIZED))
     if not colon:
         return base
     if not (group.isdecimal() and len(group) < 10 and int(group) > 1):

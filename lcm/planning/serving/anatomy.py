@@ -1,6 +1,7 @@
 """Tracing a transformers model for its anatomy."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def anatomy_of(model: Any, formats: Mapping[str, str], most_tokens: int | None) 
     tokens = (
         getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or _TRACED_TOKENS
     )
+    tokens = max([tokens, *(getattr(config, "compress_rates", None) or {}).values()])
     tokens = min(tokens, (most_tokens or tokens + 2) - 2)
 
     prefill, cache = _trace(model, Build(batch=batch, seq=tokens))
@@ -43,7 +45,7 @@ def anatomy_of(model: Any, formats: Mapping[str, str], most_tokens: int | None) 
     return Anatomy(
         kernels=dissection.kernels,
         other_weights=sum(each.numel() for each in others),
-        other_cache=survey.other_caches,
+        other_cache=(*survey.other_caches, *_compressed(layers.values(), batch * tokens)),
         state_bytes=sum(map(_state_bytes, layers.values())) // batch,
         batch=batch,
         traced_tokens=tokens,
@@ -71,6 +73,13 @@ def _kept_by(layer: Any) -> Attention | None:
     window = getattr(layer, "sliding_window", 0) if getattr(layer, "is_sliding", False) else 0
     value_size = values.shape[-1] if isinstance(values, torch.Tensor) and values is not keys else 0
     return Attention(keys.shape[1], keys.shape[1], keys.shape[-1], value_size, window)
+
+
+def _compressed(layers: Iterable[Any], tokens: int) -> Iterator[Attention]:
+    """Beside its keys, a layer may keep a summary of every few tokens, whole on each GPU."""
+    for layer in layers:
+        if elements := sum(each.numel() for each in getattr(layer, "compressed_states", {}).values()):
+            yield Attention(1, 1, 0, 0, latent=math.ceil(elements / tokens))
 
 
 def _state_bytes(layer: Any) -> int:

@@ -101,26 +101,35 @@ def of(kernel: Kernel, batch: EngineBatch, layout: Layout, anatomy: Anatomy) -> 
     return _tokenwise(kernel, batch.tokens, layout)
 
 
+def timed_tokens(tokens: int) -> int:
+    """The nearest of 2, 3, 4, 6, 8, 12 and so on, at which the experts' kernels were timed.
+
+    Between large ones the network would see half-empty tiles, which uneven loads smooth away.
+    """
+    step = 2 ** (tokens.bit_length() - 2)
+    return round(tokens / step) * step if tokens > 128 else tokens
+
+
 @lru_cache(maxsize=2**14)
 def _tokenwise(kernel: Kernel, tokens: int, layout: Layout) -> tuple[Op, ...]:
-    group = range(layout.gpus)
+    group, dtype = range(layout.gpus), layout.dtype
     match kernel:
         case Linear():
             return _linear(tokens, *layout.matrix(kernel), kernel.format, layout)
         case Experts():
-            return (_experts(kernel, tokens, layout),)
+            return (_experts(kernel, timed_tokens(tokens), layout),)
         case Elementwise(read, written, is_norm, is_split):
             parts = layout.gpus if is_split else 1
-            return (_elementwise(tokens, math.ceil(read / parts), math.ceil(written / parts), is_norm),)
-        case AllReduce(width) if layout.gpus > 1:
             return (
-                collective_op(ENGINE_ALL_REDUCE, group, [_dense((tokens, width), "bfloat16")], None, "sum"),
+                _elementwise(tokens, math.ceil(read / parts), math.ceil(written / parts), is_norm, dtype),
             )
+        case AllReduce(width) if layout.gpus > 1:
+            return (collective_op(ENGINE_ALL_REDUCE, group, [_dense((tokens, width), dtype)], None, "sum"),)
         case Sampler(vocabulary):
-            part, whole = (_dense((tokens, n), "bfloat16") for n in (vocabulary // layout.gpus, vocabulary))
+            part, whole = (_dense((tokens, n), dtype) for n in (vocabulary // layout.gpus, vocabulary))
             gather = [collective_op("all_gather", group, [part], [whole])] * (layout.gpus > 1)
             # The logits are widened to float32, and then the largest is found.
-            return (*gather, _elementwise(tokens, 3 * vocabulary, 2 * vocabulary, False))
+            return (*gather, _elementwise(tokens, 3 * vocabulary, 2 * vocabulary, False, dtype))
     return ()
 
 
@@ -157,8 +166,8 @@ def _experts_format(name: str, capability: Capability) -> str:
     return "int4" if format.weight_bits == 4 else "fp8_weight_only"
 
 
-def _elementwise(tokens: int, read: int, written: int, is_norm: bool) -> Op:
-    source, result = _dense((tokens, read), "bfloat16"), _dense((tokens, written), "bfloat16")
+def _elementwise(tokens: int, read: int, written: int, is_norm: bool, dtype: str) -> Op:
+    source, result = _dense((tokens, read), dtype), _dense((tokens, written), dtype)
     if is_norm:
         named = (("input", Input(0)), ("normalized_shape", (written,)))
         inner = Op("aten._fused_rms_norm", named, (result,), (result,))

@@ -13,7 +13,7 @@ from lcm.cost import Cost, Estimate
 from lcm.graph.collective import collective_kind
 from lcm.graph.kinds import DEQUANTIZE, EXPERTS, FUSED, PACKED_MATMUL, PAGED_ATTENTION, QUANTIZED_LINEAR
 from lcm.model.forecast import NOTABLE_SHARE, Forecast
-from lcm.planning.serving.calls import EngineBatch
+from lcm.planning.serving.calls import EngineBatch, timed_tokens
 from lcm.planning.serving.engines import FITTED, GIB, SPREADS, Engine, LatencySpreads, Overheads
 from lcm.planning.serving.replica import Replica
 from lcm.planning.serving.scheduler import EngineSchedule, StepTimes
@@ -117,7 +117,9 @@ class Deployment:
         batches = dict.fromkeys(batch for schedule in schedules for batch in schedule.batches)
         if missing := [batch for batch in batches if batch not in self._steps]:
             forecasts = forecasts_of(self.predictor, [self.replica.graph(batch) for batch in missing])
-            self._steps.update(zip(missing, map(StepCost.of, forecasts), strict=True))
+            self._steps.update(
+                zip(missing, map(StepCost.of, map(self._resized, forecasts, missing)), strict=True)
+            )
 
     def times(self, schedule: EngineSchedule) -> StepTimes:
         decode, one, full = self.steps(schedule)
@@ -126,7 +128,17 @@ class Deployment:
     def cost(self, batch: EngineBatch, time_ms: Estimate) -> Cost:
         """The step op by op. The engine issues them, so they have none of torch's time on the host."""
         (forecast,) = forecasts_of(self.predictor, [self.replica.whole_graph(batch)])
-        forecast = replace(forecast, host_ms=0 * forecast.host_ms, host_caveat=None)
+        forecast = replace(self._resized(forecast, batch), host_ms=0 * forecast.host_ms, host_caveat=None)
         cost = cost_of_forecast(self.predictor, forecast)
         reasons = tuple(reason for reason in cost.reasons if not reason.startswith("The interval is"))
+        if (gpus := self.replica.layout.gpus) > 1:
+            reasons = (f"This is the share of one of the {gpus} GPUs.", *reasons)
         return replace(cost, time_ms=time_ms, reasons=reasons, compiled=None, host_time_ms=None)
+
+    def _resized(self, forecast: Forecast, batch: EngineBatch) -> Forecast:
+        """The experts are costed at a nearby size. All but reading their weights goes with the tokens."""
+        nodes, ratio = forecast.graph.nodes, batch.tokens / timed_tokens(batch.tokens)
+        growth = (ratio - 1) * np.array([op.name == EXPERTS for op in nodes.ops])[nodes.op]
+        reading_ms = forecast.moved_bytes / self.replica.device.memory_bandwidth_gb_s / 1e6
+        added_ms = growth * np.maximum(forecast.device_ms - reading_ms, 0)
+        return replace(forecast, device_ms=forecast.device_ms + added_ms, flops=(1 + growth) * forecast.flops)

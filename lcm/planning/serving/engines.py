@@ -19,7 +19,7 @@ class Overheads(NamedTuple):
     launch_ms: float
     """The host's time for each kernel of a step that no CUDA graph covers."""
     waited_steps: float
-    """The steps that pass while a request is tokenised and queued, since the next is scheduled ahead."""
+    """The steps that pass before a busy engine takes up a request, since the next is scheduled ahead."""
     token_ms: float
     """For each token of a prompt, before the engine gets it."""
 
@@ -31,11 +31,11 @@ class LatencySpreads(NamedTuple):
     ttft: tuple[float, float]
 
 
-FITTED = Overheads(sequence_ms=0.00364, launch_ms=0.0595, waited_steps=4.63, token_ms=0.00406)
+FITTED = Overheads(sequence_ms=0.00686, launch_ms=0.0549, waited_steps=5.14, token_ms=0.00434)
 SPREADS = {
-    "vllm": LatencySpreads(tpot=(0.23, 0.33), ttft=(0.48, 0.49)),
-    "sglang": LatencySpreads(tpot=(0.36, 0.3), ttft=(0.54, 0.91)),
-    "trtllm": LatencySpreads(tpot=(0.43, 0.27), ttft=(0.59, 1.48)),
+    "vllm": LatencySpreads(tpot=(0.23, 0.33), ttft=(0.51, 0.47)),
+    "sglang": LatencySpreads(tpot=(0.36, 0.31), ttft=(0.57, 0.89)),
+    "trtllm": LatencySpreads(tpot=(0.43, 0.3), ttft=(0.65, 1.46)),
 }
 
 
@@ -55,6 +55,8 @@ class Engine:
     chunks: bool = True
     reserves_output: bool = False
     """A request starts only if the cache has room for all that it may write."""
+    graphs_prompts: bool = False
+    """A step of up to `graph_sequences` tokens has CUDA graphs for all but its attention, prompts or not."""
 
     def __str__(self) -> str:
         return TITLES[self.name]
@@ -75,7 +77,7 @@ def _vllm(device: DeviceSpec, gpus: int) -> Engine:
     """`get_batch_defaults` in engine/arg_utils.py, for the API server."""
     is_large = device.memory_bytes >= 70 * GIB and "a100" not in device.name.lower()
     tokens, sequences = (8192, 1024) if is_large else (2048, 256)
-    return Engine("vllm", tokens, sequences, min(2 * sequences, 512), 0.9, "all")
+    return Engine("vllm", tokens, sequences, 512, 0.92, "all", graphs_prompts=True)
 
 
 def _sglang(device: DeviceSpec, gpus: int) -> Engine:

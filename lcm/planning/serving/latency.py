@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lcm.analytic.work.formats import format_of
@@ -46,6 +46,8 @@ class Load:
                 )
         if self.requests_per_client != math.inf:
             check_count("requests_per_client", self.requests_per_client)
+        if self.equal_lengths not in (None, True, False):
+            raise LcmError(f"equal_lengths must be True, False or None, not {self.equal_lengths!r:.40}.")
 
     @property
     def tokens(self) -> int:
@@ -128,6 +130,9 @@ def _closed_cases(
             f"with a TTFT of {duration(in_waves.ttft_ms)} and a TPOT of {duration(in_waves.tpot_ms)}. The "
             "intervals allow for that, unless equal_lengths says which it is."
         )
+    if deployment.replica.device.short_name not in _BENCHMARKED:
+        # Part of the wait that was fitted in steps may be a fixed time, which is fewer of a slow GPU's steps.
+        cases.append(latency(replace(schedule, overheads=schedule.overheads._replace(waited_steps=1))))
     if deployment.replica.model.anatomy.untreated:
         cases.append(latency(times=_without_untreated(deployment, schedule)))
     return cases

@@ -20,6 +20,8 @@ ModelLike = Any
 
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _UNQUANTISED = ("none", "bf16", "fp16", "bfloat16", "float16")
+_METHODS = {"awq": "int4", "gptq": "int4", "w4a16": "int4", "w8a8": "int8", "bitsandbytes": "nf4"}
+"""What the engines and their checkpoints call some of the formats."""
 _OF_TRANSFORMERS = (
     "The config names no dtype",
     "The model's files ask for",
@@ -71,7 +73,8 @@ def read_quantization(quantization: object) -> str | None:
     """None keeps what the model's files say, and "bf16" stands for no quantisation."""
     if quantization is None or quantization == "":
         return None
-    return "bf16" if str(quantization).strip().lower() in _UNQUANTISED else read_format(quantization)
+    name = str(quantization).strip().lower()
+    return "bf16" if name in _UNQUANTISED else read_format(_METHODS.get(name.partition("_")[0], quantization))
 
 
 @lru_cache(maxsize=32)

@@ -37,6 +37,7 @@ def predict_serving(
     max_batched_tokens: int | None = None,
     max_sequences: int | None = None,
     memory_share: float | None = None,
+    graph_sequences: int | None = None,
     **options: Any,
 ) -> ServingCost:
     """The latency, throughput and memory of one replica of a language model in a serving engine.
@@ -49,13 +50,16 @@ def predict_serving(
     each sends `requests_per_client` one after another, as in a load test. With `math.inf` the start has no
     weight. `equal_lengths` says whether all requests have exactly these lengths, or only on average.
 
-    `price` is that of an hour on one GPU. `max_batched_tokens`, `max_sequences` and `memory_share` replace
-    the engine's defaults. `options` are `device` and the others of `lcm.Predictor`, or `predictor`.
+    `price` is that of an hour on one GPU. `max_batched_tokens`, `max_sequences`, `memory_share` and
+    `graph_sequences`, the largest decode step with a CUDA graph, replace the engine's defaults. `options` are
+    `device` and the others of `lcm.Predictor`, or `predictor`.
     """
     if concurrency is None and requests_per_s is None:
         concurrency = 1
     load = Load(prompt_tokens, output_tokens, concurrency, requests_per_s, requests_per_client, equal_lengths)
-    settings = EngineSettings(engine, kv_dtype, max_batched_tokens, max_sequences, memory_share)
+    settings = EngineSettings(
+        engine, kv_dtype, max_batched_tokens, max_sequences, memory_share, graph_sequences
+    )
     if price is not None:
         check_amount("price", price)
     predictor, format = predictor_for(options), read_quantization(quantization)
@@ -95,7 +99,7 @@ def answer_of(
         expert_parallel=layout.expert_parallel,
         engine=deployment.engine.name,
         quantization=next(iter(model.formats), None),
-        kv_dtype="fp8" if layout.fp8_cache else "bf16" if layout.dtype == "bfloat16" else "fp16",
+        kv_dtype=settings.cache_dtype(layout),
         prompt_tokens=load.prompt_tokens,
         output_tokens=load.output_tokens,
         concurrency=load.concurrency,

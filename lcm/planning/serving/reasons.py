@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from lcm.analytic.work.formats import format_of
 from lcm.errors import LcmError
 from lcm.planning.serving.deployment import Deployment
+from lcm.planning.serving.kernels import Experts
 from lcm.planning.serving.latency import Load
 from lcm.planning.serving.models import ServedModel, quantized
-from lcm.planning.serving.replica import gpu_counts
+from lcm.planning.serving.replica import Replica, gpu_counts
 from lcm.planning.serving.settings import EngineSettings
 from lcm.units import size
 
@@ -24,15 +26,35 @@ def warnings(deployment: Deployment, settings: EngineSettings, load: Load, runni
             f"lcm has no engine's kernel for {' or '.join(untreated)}, so those layers are costed as traced, "
             "in plain PyTorch. An engine is likely much faster, and the lower bounds leave those layers out."
         )
+    if untreated and replica.model.anatomy.other_cache:
+        yield "Their time is that of a short request. For a long one, even the upper bounds may be too low."
     if (queued := (load.concurrency or 0) - round(running)) > 0:
         is_capped = running == engine.max_sequences
         cause = "The engine runs at most" if is_capped else "The KV cache is full at about"
         remedy = "" if is_capped or replica.layout.fp8_cache else " A cache in fp8 holds more."
         yield f"{cause} {running:,} requests, so {queued:,} queue, and that wait is part of the TTFT.{remedy}"
+    yield from _split_blocks(replica)
     if why := settings.fp8_cache_reason(replica.model, replica.device):
         yield f"The KV cache is taken to be in fp8, since {why}. If yours is not, set its dtype to bf16."
+    if engine.graph_sequences < min(running, engine.max_batched_tokens):
+        yield (
+            f"{engine} has CUDA graphs for at most {engine.graph_sequences:,} requests here, so the host may "
+            "set the pace. If you raise that limit, give it as graph_sequences."
+        )
     if not engine.chunks and (tokens := load.prompt_tokens + round(running)) > engine.max_batched_tokens:
         yield f"{engine} does not cut prompts into chunks, so raise its max_num_tokens to {tokens:,}."
+
+
+def _split_blocks(replica: Replica) -> Iterator[str]:
+    layout = replica.layout
+    for kernel in (each for each in replica.model.anatomy.counts if isinstance(each, Experts)):
+        format, width = format_of(kernel.format), layout.experts(kernel)[1]
+        if format.square and width < kernel.width and width % format.group:
+            yield (
+                f"Each GPU's part of an expert is {width:,} wide, which cuts through its blocks of "
+                f"{format.group}. Engines refuse or pad that, so set expert_parallel to {layout.gpus}."
+            )
+            return
 
 
 def assumptions(deployment: Deployment, load: Load) -> Iterator[str]:
@@ -45,7 +67,7 @@ def assumptions(deployment: Deployment, load: Load) -> Iterator[str]:
     if (load.concurrency or 0) > 1 and load.requests_per_client != math.inf:
         yield (
             f"The clients start together and send {load.requests_per_client:,} requests each, as in a load "
-            "test. With more requests for each client the start weighs less, and the TTFT is lower."
+            "test. For a steady load, set requests_per_client to inf."
         )
     yield (
         f"{engine} runs with {engine.max_batched_tokens:,} tokens a step and a memory share of "
@@ -61,7 +83,8 @@ def misfit(deployment: Deployment, settings: EngineSettings, load: Load) -> str:
     cause = f"its weights take {size(replica.weight_bytes)}{' on each' * (gpus > 1)}, of {size(capacity)}"
     if cache.value > 0:
         needed = size(replica.cache_bytes(load.tokens))
-        cause += f", and leave {size(cache.value)} for a request that needs {needed}"
+        left = f"between {size(max(cache.low, 0))} and {size(cache.high)}"
+        cause += f", and leave {left} for a request that needs {needed}"
     elif replica.weight_bytes < capacity:
         cause += f", and {deployment.engine} needs or keeps free the rest"
     ways = _ways_to_fit(deployment, settings, load)

@@ -14,6 +14,8 @@ from lcm.planning.serving.calls import EngineBatch
 from lcm.planning.serving.engines import Engine, Overheads
 
 _BUSIEST = 0.99
+_PIECEWISE_SHARE = 0.2
+"""Of a layer's ten or so launches, two are left: its attention, and a graph of the rest."""
 
 
 class Latency(NamedTuple):
@@ -70,6 +72,8 @@ class EngineSchedule:
             sequences = one.decodes + 1
         is_graph = not prompt_tokens and sequences <= self.engine.graph_sequences
         host_ms = 0.0 if is_graph else times.launches * overheads.launch_ms
+        if self.engine.graphs_prompts and sequences + prompt_tokens <= self.engine.graph_sequences:
+            host_ms *= _PIECEWISE_SHARE
         return max(device_ms, host_ms) + sequences * overheads.sequence_ms
 
     def closed_loop(self, times: StepTimes, clients: float, rounds: float, in_waves: bool = False) -> Latency:

@@ -146,6 +146,7 @@ def search_serving(
     max_batched_tokens: int | None = None,
     max_sequences: int | None = None,
     memory_share: float | None = None,
+    graph_sequences: int | None = None,
     **options: Any,
 ) -> ServingSearch:
     """The ways to serve `model` that meet `ttft_ms` and `tpot_ms`, cheapest first, all by upper bounds.
@@ -164,7 +165,9 @@ def search_serving(
     specs = resolve_devices(devices)
     hourly = hourly_prices(prices, specs)
     load = Load(prompt_tokens, output_tokens, 1, None, requests_per_client, equal_lengths)
-    settings = EngineSettings(engine, kv_dtype, max_batched_tokens, max_sequences, memory_share)
+    settings = EngineSettings(
+        engine, kv_dtype, max_batched_tokens, max_sequences, memory_share, graph_sequences
+    )
     formats = None if quantization is None else [*map(read_quantization, _several(quantization))]
     predictor, served = predictor_for({**options, "device": specs[0]}), served_model(model)
     check_length(served, load)
@@ -173,18 +176,23 @@ def search_serving(
     if not counts or formats == []:
         raise LcmError("gpus and quantization each need a value to try. Leave them out for the usual ones.")
 
-    search = _Search(settings, load, ttft_ms or math.inf, tpot_ms or math.inf)
-    failures: dict[DeviceSpec, str] = {}
+    later_ms = tpot_ms if output_tokens > 1 else None  # An answer of one token has no later ones.
+    search = _Search(settings, load, ttft_ms or math.inf, later_ms or math.inf)
+    failures: dict[tuple[str, Any], str] = {}
+    used = set[tuple[str, Any]]()
     for device in specs:
         here = predictor.with_options(device=device)
         for variant in _variants(served, formats, device):
             for count in counts:
+                named: list[tuple[str, Any]] = [("device", device), *[("gpus", count)] * (gpus is not None)]
+                named += [("format", variant.formats)] * (formats is not None)
                 try:
                     search.sweep(settings.deploy(variant, here, count, expert_parallel), hourly[device])
+                    used.update(named)
                 except LcmError as error:
-                    failures[device] = str(error)
-    used = {each.device for each in search.tried}
-    left_out = [reason for device, reason in failures.items() if device not in used]
+                    failures |= dict.fromkeys(named, str(error))
+    # Whatever the user named and never worked has its reason.
+    left_out = [*dict.fromkeys(reason for choice, reason in failures.items() if choice not in used)]
     if not search.tried:
         raise LcmError(left_out[-1])
     found = sorted(search.options, key=lambda each: (_high(each.price_per_million_tokens), each.gpus))

@@ -15,9 +15,12 @@ from lcm.planning.serving.models import ServedModel
 from lcm.planning.serving.replica import MOST_GPUS, Replica
 from lcm.predictor import Predictor
 
+_OLDEST = (7, 0)
+_COUNTS = {"max_batched_tokens": MOST_TOKENS, "max_sequences": MOST_CLIENTS, "graph_sequences": MOST_CLIENTS}
 _KV_DTYPES = {
-    **dict.fromkeys(["bf16", "bfloat16", "fp16", "float16", "half"], False),
-    **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2"], True),
+    **dict.fromkeys(["bf16", "bfloat16"], "bf16"),
+    **dict.fromkeys(["fp16", "float16", "half"], "fp16"),
+    **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2"], "fp8"),
 }
 
 
@@ -30,11 +33,12 @@ class EngineSettings:
     max_batched_tokens: int | None = None
     max_sequences: int | None = None
     memory_share: float | None = None
+    graph_sequences: int | None = None
 
     def __post_init__(self) -> None:
         read_engine(self.engine)
-        self._asks_fp8()
-        for name, most in (("max_batched_tokens", MOST_TOKENS), ("max_sequences", MOST_CLIENTS)):
+        self._asked_dtype()
+        for name, most in _COUNTS.items():
             if (count := getattr(self, name)) is not None:
                 check_count(name, count, most)
         share = self.memory_share
@@ -51,22 +55,23 @@ class EngineSettings:
             raise LcmError(
                 f"Serving is costed for GPUs only, not for the {device}. `lcm devices` lists them."
             )
+        if (device.compute_capability or _OLDEST) < _OLDEST:
+            raise LcmError(f"The engines have no kernels for the {device}. Choose a T4 or a newer GPU.")
         check_count("gpus", gpus)
         check_count("expert_parallel", expert_parallel)
         if gpus > MOST_GPUS:
             raise LcmError(
                 f"A replica lies in one machine, so it has at most {MOST_GPUS} GPUs, not {gpus:,}. Use 8."
             )
-        names = ("max_batched_tokens", "max_sequences", "memory_share")
+        names = (*_COUNTS, "memory_share")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         engine = replace(default_engine(read_engine(self.engine), device, gpus), **given)
-        asked = self._asks_fp8()
-        fp8 = bool(self.fp8_cache_reason(model, device)) if asked is None else asked
+        fp8 = self._asked_dtype() == "fp8" or bool(self.fp8_cache_reason(model, device))
         return Deployment(Replica(model, Layout(device, gpus, expert_parallel, fp8)), engine, predictor)
 
     def fp8_cache_reason(self, model: ServedModel, device: DeviceSpec) -> str | None:
         """Why the cache is in fp8 although the user did not ask for that."""
-        if self._asks_fp8() is not None:
+        if self._asked_dtype():
             return None
         if model.caches_fp8:
             return "the model's files ask for that"
@@ -79,7 +84,11 @@ class EngineSettings:
             return "ModelOpt's checkpoints in this format ask for that"
         return None
 
-    def _asks_fp8(self) -> bool | None:
+    def cache_dtype(self, layout: Layout) -> str:
+        usual = "bf16" if layout.dtype == "bfloat16" else "fp16"
+        return "fp8" if layout.fp8_cache else self._asked_dtype() or usual
+
+    def _asked_dtype(self) -> str | None:
         name = str(self.kv_dtype).strip().lower().removeprefix("torch.")
         if self.kv_dtype is None or name in ("auto", ""):
             return None

@@ -2,8 +2,10 @@ import json
 import math
 import pickle
 import re
+from itertools import pairwise
 
 import pytest
+import transformers
 
 import lcm
 from lcm import planning
@@ -156,3 +158,38 @@ def test_bad_input_is_named(ask, options, message):
 def test_only_decoders_are_served(ask, folder_of):
     with pytest.raises(lcm.LcmError, match="only decoders"):
         ask(folder_of("bert", {"model_type": "bert", "num_hidden_layers": 1}))
+
+
+def test_the_experts_time_has_no_teeth_between_the_sizes_that_were_timed(ask, mixtral):
+    lengths = (1024, 1087, 1200, 1536)
+    times = [ask(mixtral, prompt_tokens=tokens).prefill_parts_ms["experts"] for tokens in lengths]
+    assert all(shorter < longer for shorter, longer in pairwise(times))
+
+
+def test_a_compressed_cache_grows_with_the_request(ask, folder_of):
+    if "deepseek_v4" not in transformers.CONFIG_MAPPING:
+        pytest.skip("This transformers has no DeepSeek-V4.")
+    model = folder_of("v4", {"model_type": "deepseek_v4", "num_hidden_layers": 4})
+    short, long = (ask(model, prompt_tokens=tokens, gpus=8) for tokens in (1024, 65536))
+    assert long.request_bytes > 10 * short.request_bytes
+    assert long.uncertain and "short request" in long.reasons[1]
+
+
+def test_a_decode_step_beyond_the_largest_cuda_graph_says_so(ask, folder_of):
+    small = folder_of("small", hidden_size=256, intermediate_size=512)
+    within, beyond = (ask(small, concurrency=32, graph_sequences=most) for most in (32, 16))
+    assert beyond.tpot_ms > within.tpot_ms
+    assert "graph_sequences" in beyond.reasons[0] and "graph_sequences" not in str(within.reasons)
+
+
+def test_experts_that_are_cut_through_their_blocks_name_the_way_out(ask, folder_of):
+    model = folder_of("narrow", model_type="mixtral", num_local_experts=8, intermediate_size=1536)
+    cut, whole = (ask(model, gpus=8, quantization="fp8_block", expert_parallel=n) for n in (1, 8))
+    assert "set expert_parallel to 8" in cut.reasons[0]
+    assert "expert_parallel" not in str(whole.reasons)
+
+
+def test_a_format_may_have_an_engines_name_for_it(ask):
+    assert ask(quantization="AWQ_marlin").quantization == "int4"
+    with pytest.raises(lcm.LcmError, match=r"Choose from .*nvfp4"):
+        ask(quantization="gguf")

@@ -22,13 +22,13 @@ def test_the_best_is_the_cheapest_that_surely_meets_the_targets(found):
     assert found.best is min(meeting, key=lambda each: each.price_per_million_tokens.high)
 
 
-def test_the_best_is_what_a_single_question_answers_and_takes_few_more_clients(found, llama):
+def test_the_best_is_what_a_single_question_answers_and_more_clients_do_not_help(found, llama):
     best = found.best
     setup = {"device": best.device, "gpus": best.gpus, "quantization": best.quantization, **LENGTHS}
     alone = planning.predict_serving(llama, concurrency=best.concurrency, **setup)
     assert alone.tpot_ms.high == pytest.approx(best.tpot_ms.high)
     more = planning.predict_serving(llama, concurrency=round(1.2 * best.concurrency), **setup)
-    assert more.ttft_ms.high > 200 or more.tpot_ms.high > 5
+    assert more.ttft_ms.high > 200 or more.tpot_ms.high > 5 or more.tokens_per_s < 1.02 * best.tokens_per_s
 
 
 def test_nothing_beats_the_frontier_in_both_latency_and_price(found):
@@ -85,3 +85,14 @@ def test_the_command_refuses_in_one_line(cli, llama, flags, code, message):
     done = cli("serving", llama, "-d", "h100", *flags)
     assert (done.code, done.out, len(done.err.splitlines())) == (code, "", 1)
     assert message in done.err
+
+
+def test_a_count_that_the_user_named_and_that_cannot_work_has_its_reason(llama):
+    found = planning.search_serving(llama, devices=["h100"], gpus=(1, 3), **LENGTHS)
+    assert found.best.gpus == 1
+    assert any("3 GPUs do not divide" in reason for reason in found.reasons)
+
+
+def test_answers_of_one_token_meet_any_tpot(llama):
+    lengths = LENGTHS | {"output_tokens": 1}
+    assert planning.search_serving(llama, devices=["h100"], gpus=1, ttft_ms=500, tpot_ms=0.01, **lengths).best
