@@ -12,12 +12,12 @@ COMPILE := $(BIN)/python -W ignore -c 'import timm, torch_geometric, transformer
 .PHONY: demo test lint bundle results
 
 demo: .venv/.models
-	$(BIN)/lcm predict hf:llama --device h100 --dtype bf16 --seq 4096 --train --optimizer adamw_fused
-	$(BIN)/lcm predict timm:resnet50 --device rtx4090 --batch 1024 --autocast fp16
-	@printf '\nOn a local device, lcm measures where its interval is too wide. A repeated query measures nothing.\n\n'
-	$(BIN)/lcm predict timm:resnet18 --device $(LOCAL) --batch 8 --tolerance 0.1
-
-LOCAL = $(shell $(BIN)/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
+	@printf '\nA script: what does one step of it cost?\n\n'
+	$(BIN)/lcm run -d a100 -- examples/train.py --batch 256
+	@printf '\nA fine-tune: how can a 7B model be trained on an RTX 4090?\n\n'
+	$(BIN)/lcm advise hf:mistral -d rtx4090 --train --optimizer adamw --dtype bf16 --batch 4 --seq 2048
+	@printf '\nA server: what is the cheapest way to meet two targets?\n\n'
+	$(BIN)/lcm serving mistral -d l40s,h100 --price l40s=1,h100=2.50 --ttft-ms 500 --tpot-ms 30
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10

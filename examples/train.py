@@ -1,0 +1,39 @@
+"""An ordinary training script, which knows nothing of lcm. It trains an image model on random images."""
+
+import argparse
+
+import torch
+import torchvision
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="resnet50")
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--epochs", type=int, default=90)
+    args = parser.parse_args()
+
+    # One image stands in for all 128,000, so that there is nothing to download.
+    images = torch.randint(256, (3, 224, 224), dtype=torch.uint8).expand(128_000, -1, -1, -1)
+    data = TensorDataset(images, torch.randint(1000, (len(images),)))
+    loader = DataLoader(data, batch_size=args.batch, shuffle=True, pin_memory=True)
+
+    model = torchvision.models.get_model(args.model).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
+    for epoch in range(args.epochs):
+        for batch, labels in loader:
+            batch, labels = batch.cuda(non_blocking=True) / 255, labels.cuda(non_blocking=True)
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(batch), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        scheduler.step()
+        print(f"epoch {epoch}: loss {loss.item():.3f}")
+        torch.save(model.state_dict(), "model.pt")
+
+
+if __name__ == "__main__":
+    main()
