@@ -9,10 +9,10 @@ intervals come from the errors of those three, each of them predicted from the r
 mean errors, and the share of runs inside the 90% interval. aiconfigurator may have seen these runs.
 
 The form of the scheduler, the choice of the constants, the rule for the intervals and the default dtype of
-the KV cache were settled with the whole table in view. The kernels' model was trained on aiconfigurator's
-tables of single kernels, which include these models' shapes, and on none of these runs. The table does not
-give the cache's dtype, or say whether the lengths were all equal. SGLang's runs clearly had equal ones, so
-they take no part in the fit.
+the KV cache were settled with the whole table in view, so a new model may fare worse. The kernels' model was
+trained on aiconfigurator's tables of single kernels, which include these models' shapes, and on none of these
+runs. The table does not give the cache's dtype, or say whether the lengths were all equal. SGLang's runs
+clearly had equal ones, so they take no part in the fit.
 """
 
 import argparse

@@ -33,6 +33,14 @@ def test_the_readmes_figures_are_the_pages():
         assert all(cell in remaining for cell in cells), f"{label}: the page has {page[label]}"
 
 
+def test_the_readmes_serving_figures_are_the_records():
+    row = re.search(r"^all  .*", results.record("serving"), re.MULTILINE)[0]
+    tpot, their_tpot, _, ttft, their_ttft, _ = row.split()[2:]
+    readme = " ".join((results.CHECKOUT / "README.md").read_text(encoding="utf-8").split())
+    assert f"TPOT is {tpot} off and TTFT {ttft}" in readme
+    assert f"is {their_tpot} and {their_ttft} off" in readme
+
+
 def test_the_engines_constants_are_those_that_were_fitted():
     record = results.record("serving")
     assert all(f"{name} {value:g}" in record for name, value in engines.FITTED._asdict().items())
