@@ -169,6 +169,14 @@ def test_tables_that_compiled_code_writes(folder):
         assert Path("best.npy").read_bytes().startswith(b"PAR1")
 
 
+def test_images_that_torchvision_writes(folder):
+    images = pytest.importorskip("torchvision.io")
+    with writes_diverted():
+        images.write_png(torch.zeros(3, 4, 4, dtype=torch.uint8), "best")
+        images.write_file("best.npy", torch.zeros(4, dtype=torch.uint8))
+        assert Path("best").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_file_that_was_open_before(folder):
     model = nn.Linear(8, 8)
     with open("best", "ab") as file, open("best.npy", "r+b") as other:

@@ -148,4 +148,5 @@ WRITERS: dict[str, Function] = {
     "tokenizers:Tokenizer.save": _saver(1, "path"),
     **dict.fromkeys(["sqlite3:connect", "sqlite3.dbapi2:connect"], _database),
     "cv2:imwrite": _saver(0, "filename"),
+    **dict.fromkeys([f"torchvision.io{part}:write_file" for part in ("", ".image")], _saver(0, "filename")),
 }
