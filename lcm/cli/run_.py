@@ -27,11 +27,11 @@ def command(
     if not 0 < timeout_s < 1e6:
         raise LcmError(f"--timeout-s must be above 0 and below a million, not {timeout_s:g}.")
 
-    from lcm.predictor.epochs import with_loading
+    from lcm.predictor.epochs import with_excess, with_loading
     from lcm.tracing.scripts import read_command, trace_script
 
     call, predictor = read_command(script), predicting.predictor(spec)
     step = trace_script(call, spec, timeout_s)
-    cost = with_loading(predictor.predict(step.graph), step, predictor)
+    cost = with_loading(with_excess(predictor.predict(step.graph), step), step, predictor)
     output.show(cost)
     checks.enforce(cost)

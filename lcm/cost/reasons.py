@@ -13,6 +13,7 @@ PRESSING = {
     "it does not fit": ("It does not fit", "Whether it fits is too close", "It fits only as the allocator"),
     "how it would fit": ("It would fit with",),
     "a script's run may cost more": (
+        "more on the device than this step",
         "lcm stopped generate early",
         "The script did not train",
         "more on the device after each step",

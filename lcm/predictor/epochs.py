@@ -1,4 +1,4 @@
-"""A script's epoch, from the cost of its step and the pace of its data loader."""
+"""A script's run beyond its step: its epoch, at the pace of its data loader, and its highest memory."""
 
 import math
 import statistics
@@ -10,6 +10,19 @@ from lcm.graph import Graph
 from lcm.predictor.predictor import Predictor
 from lcm.tracing.scripts import Loading, ScriptStep
 from lcm.units import duration
+
+
+def with_excess(cost: Cost, step: ScriptStep) -> Cost:
+    """A script fits only if all that lcm saw of it does."""
+    if not step.excess_bytes or cost.headroom_bytes is None:
+        return cost
+    run = replace(cost, headroom_bytes=cost.headroom_bytes - step.excess_bytes)
+    if run.fits or not cost.fits:
+        return run
+    verdict = (
+        "It does not fit" if run.fit_verdict == "does not fit" else "Whether it fits is too close to call"
+    )
+    return replace(run, reasons=(f"{verdict}, although this step alone would fit.", *cost.reasons))
 
 
 def with_loading(cost: Cost, step: ScriptStep, predictor: Predictor) -> Cost:

@@ -36,6 +36,21 @@ def test_the_answer_has_stdout_to_itself_and_meets_the_checks(tmp_path, capfd):
     assert "40 steps" in page.read_text()
 
 
+def test_a_script_does_not_fit_if_its_evaluation_does_not(tmp_path, capfd):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(8, 1024).cuda()\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "with torch.no_grad(): model(torch.zeros(2**23, 8, device='cuda'))\n"
+        "while True: model(torch.zeros(4, 8, device='cuda')).sum().backward(); optimizer.step()"
+    )
+    code = run(["run", "-d", "t4", "--json", "--require-fit", "--", str(tmp_path / "train.py")])
+    answer = json.loads(capfd.readouterr().out)
+    assert (code, answer["batch_size"], answer["fits"]) == (3, 4, False)
+    assert answer["peak_memory_bytes"]["value"] < 2**30
+    assert any("this step alone would fit" in reason for reason in answer["reasons"])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -39,6 +39,8 @@ class ScriptStep:
     others: tuple[Graph, ...] = ()
     """The other steady steps that were seen, if their shapes vary. `graph` is then the largest."""
     loading: Loading | None = None
+    excess_bytes: int = 0
+    """How much more than this step's peak the script was seen to hold, as in an evaluation."""
 
 
 def write_request(folder: Path, call: ScriptCall, device: DeviceSpec, timeout_s: float) -> None:
@@ -61,7 +63,8 @@ def write_reply(folder: Path, outcome: ScriptStep | LcmError) -> None:
     graphs = (outcome.graph, *outcome.others)
     for number, graph in enumerate(graphs):
         graph.save(folder / f"{number}.json")
-    reply = {"graphs": len(graphs), "loading": outcome.loading and asdict(outcome.loading)}
+    loading = outcome.loading and asdict(outcome.loading)
+    reply = {"graphs": len(graphs), "loading": loading, "excess_bytes": outcome.excess_bytes}
     (folder / _REPLY).write_text(json.dumps(reply))
 
 
@@ -76,4 +79,5 @@ def read_reply(folder: Path) -> ScriptStep | None:
     graph, *others = (
         replace(Graph.load(folder / f"{number}.json"), from_file=False) for number in range(reply["graphs"])
     )
-    return ScriptStep(graph, tuple(others), reply["loading"] and Loading(**reply["loading"]))
+    loading = reply["loading"] and Loading(**reply["loading"])
+    return ScriptStep(graph, tuple(others), loading, reply["excess_bytes"])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from lcm.errors import LcmError
 from lcm.graph import Graph
@@ -21,6 +21,7 @@ from lcm.units import size
 
 _LEAK_BYTES = 2**20
 _MOST_VARIED_OPS = 200_000
+_LEAST_EXCESS_BYTES, _LEAST_EXCESS_SHARE = 2**26, 0.02
 
 
 def account(watch: StepWatch) -> str:
@@ -81,8 +82,31 @@ def found_step(watch: StepWatch, name: str, is_over: bool) -> ScriptStep:
             f"The data loader also has batches of {ratio:.1f} times the size of this step's, which need more "
             "memory. Pad to a fixed length to see the worst case.",
         )
+    excess_bytes, where = _excess(watch, step)
+    if excess_bytes:
+        remarks.insert(0, f"{where} holds {size(excess_bytes)} more on the device than this step's peak.")
     graph = replace(graph, name=name, assumptions=tuple(dict.fromkeys([*remarks, *graph.assumptions])))
-    return ScriptStep(graph, tuple(_graph(watch, each) for each in others), loading)
+    return ScriptStep(graph, tuple(_graph(watch, each) for each in others), loading, excess_bytes)
+
+
+def _excess(watch: StepWatch, step: Stretch) -> tuple[int, str]:
+    """By how much and where the script's tensors top their peak in `step`, once a model has run."""
+    tape = watch.recorder.tape
+    changes = [0] * (len(tape.entries) + 2)
+    for each in tape.allocations:
+        if not each.host:
+            first = max(each.allocated_at or 0, 0)
+            changes[first] += each.size_bytes
+            if each.freed_after is not None:
+                changes[max(each.freed_after + 1, first)] -= each.size_bytes
+    held = list(accumulate(changes))
+    start = min(lap.start for lap in (*watch.calls[:1], *watch.passes[:1]))
+    at, own = max(range(start, len(held)), key=held.__getitem__), max(held[step.start : step.end + 1])
+    if held[at] - own < max(_LEAST_EXCESS_BYTES, _LEAST_EXCESS_SHARE * own):
+        return 0, ""
+    trains = any(lap.start <= at < max(lap.end, lap.updated_at) for lap in watch.passes)
+    other = "An evaluation or other code" if watch.passes else "Another part"
+    return held[at] - own, f"{'Another step' if trains else other} of the script"
 
 
 def _graph(watch: StepWatch, step: Stretch) -> Graph:

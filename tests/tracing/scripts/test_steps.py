@@ -126,6 +126,23 @@ def test_memory_that_grows_is_named(run_script):
     assert said(run_script(source).graph, "4.00 MiB more on the device after each step")
 
 
+@pytest.mark.parametrize(
+    ("code", "where"),
+    [
+        ("if i == 2: torch.zeros(2**28, device='cuda')", "An evaluation or other code"),
+        (
+            "if i == 0: (next(model.parameters()).sum() + torch.zeros(2**28, device='cuda')[0]).backward()",
+            "Another step",
+        ),
+        ("pass", None),
+    ],
+)
+def test_a_higher_peak_outside_the_step_is_named(run_script, code, where):
+    step = run_script(f"{TRAINING}for i in range(99):\n    {code}\n    {STEP}")
+    assert step.excess_bytes == pytest.approx(2**30 if where else 0, rel=0.1)
+    assert not where or said(step.graph, f"{where} of the script holds")
+
+
 def test_evaluations_and_first_steps_are_skipped(run_script):
     graph = run_script(
         MODEL
