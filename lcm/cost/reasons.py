@@ -14,6 +14,7 @@ PRESSING = {
     "how it would fit": ("It would fit with",),
     "a script's run may cost more": (
         "more on the device than this step",
+        "The device_map would move",
         "lcm stopped generate early",
         "The script did not train",
         "more on the device after each step",

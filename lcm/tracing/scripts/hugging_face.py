@@ -16,6 +16,10 @@ _HUB_KERNELS = (
     "With the kernels package, transformers may replace some layers by faster kernels from the Hub. lcm "
     "costed torch's own ops for them."
 )
+_OFFLOADS = (
+    "The device_map would move some layers to the CPU or the disk for lack of room, which is far slower. "
+    "lcm costed the whole model on the GPU."
+)
 _MOST_GENERATED_OPS = 100_000
 """Some 50 tokens of a 7B model. Each token's ops are traced, so thousands would take many minutes."""
 
@@ -38,6 +42,13 @@ def adapt_transformers(imports: ImportWatch, recorder: ScriptRecorder, remarks: 
             remarks.append(_HUB_KERNELS)
         set_use(model, False)
 
+    def without_offloading(infer: Any, *args: Any, **kwargs: Any) -> Any:
+        places = infer(*args, **kwargs)
+        if not recorder.placement.cuda or not {"cpu", "disk"} & set(places.values()):
+            return places
+        remarks.append(_OFFLOADS)
+        return {"": 0}
+
     def adapt_models(library: Any) -> None:
         wrap(library.PreTrainedModel, "_check_and_adjust_attn_implementation", attention)
         wrap(library.PreTrainedModel, "set_use_kernels", without_kernels)
@@ -47,7 +58,12 @@ def adapt_transformers(imports: ImportWatch, recorder: ScriptRecorder, remarks: 
         wrap(library.EosTokenCriteria, "__call__", _never_done)
         wrap(library.MaxLengthCriteria, "__call__", _GenerationLimit(recorder).is_done)
 
+    def adapt_placing(library: Any) -> None:
+        if hasattr(library, "infer_auto_device_map"):
+            wrap(library, "infer_auto_device_map", without_offloading)
+
     imports.after("transformers.modeling_utils", adapt_models)
+    imports.after("transformers.integrations.accelerate", adapt_placing)
     imports.after("transformers.generation.stopping_criteria", adapt_stopping)
 
 

@@ -98,6 +98,17 @@ options = dict(gradient_accumulation_steps=3, gradient_checkpointing=True)
     assert "aten.silu" in names(graph, "backward")
 
 
+def test_a_model_that_would_be_offloaded_does_not_fit(run_script, llama):
+    pytest.importorskip("accelerate")
+    source = """
+        import transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("llama", device_map="auto")
+        model.generate(torch.randint(3, 1000, (1, 8)).to(model.device), max_new_tokens=2)
+    """
+    cost = lcm.predict(run_script(source, device="rtx3060").graph, device="rtx3060")
+    assert cost.fits is False and any("The device_map would move" in each for each in cost.reasons)
+
+
 def test_generate_runs_to_its_limit_or_has_the_memory_of_it(run_script, llama):
     graph = run_script("""
         import transformers
