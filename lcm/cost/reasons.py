@@ -36,6 +36,7 @@ PRESSING = {
         "The interval is ",
     ),
     "the question may be misread": (
+        "A model also runs after each update",
         "needs a real GPU",
         "moves its model to the CPU",
         "which a real GPU would refuse",

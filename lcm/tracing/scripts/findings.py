@@ -182,6 +182,11 @@ def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch, microbat
         yield "This training step has no optimizer, so neither its update nor its state is counted."
     elif idle := watch.idle_optimizers():
         yield f"{idle[0]} had not stepped when lcm stopped, so neither its update nor its state is counted."
+    if watch.passes and not watch.is_plain(step):
+        yield (
+            "A model also runs after each update, as in an evaluation at every step. That is counted in the "
+            "step's time and memory."
+        )
     if len(steps) == 1 and watch.passes:
         yield "The script took only one step, so lcm could not skip its first."
     held = [watch.held_bytes.get(each.laps[-1], 0) for each in steps[-3:]]

@@ -1,5 +1,6 @@
 """Watching a script's data loaders, and timing them on this machine."""
 
+import math
 import statistics
 import time
 import weakref
@@ -66,7 +67,8 @@ class LoaderWatch:
         counts = Counter(fetch.epoch.source for fetch in self.for_steps() if start < fetch.at <= end)
         if not counts:
             return None
-        ((main, batches),) = counts.most_common(1)
+        # An evaluation of one batch at every step is not known as one, but its loader is the shorter.
+        main, batches = max(counts.items(), key=lambda each: (each[1], _length(each[0].loader) or math.inf))
         total_s = sum(self._batch_s(source) * count for source, count in counts.items())
         per_step = round(batches / steps) or batches / steps  # A loader may fetch one ahead.
         return Loading(1e3 * total_s / batches, main.loader.num_workers, per_step, _length(main.loader))

@@ -160,6 +160,20 @@ for i in range(100):
     assert calls(graph) == calls(captured())
 
 
+def test_an_evaluation_at_every_step_is_named_and_is_not_the_epoch(run_script):
+    step = run_script(
+        TRAINING
+        + f"""
+for _ in DataLoader(range(50)):
+    {STEP}
+    with torch.no_grad():
+        for _ in list(DataLoader(range(1))): model(x)
+"""
+    )
+    assert said(step.graph, "A model also runs after each update")
+    assert step.loading.batches_per_epoch == 50
+
+
 def test_a_long_evaluation_is_cut_short(run_script):
     graph = run_script(
         TRAINING
