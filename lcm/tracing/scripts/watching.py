@@ -51,7 +51,7 @@ class StepWatch:
         self.remarks: list[str] = []
         """Those that hold for every step."""
         self.held_bytes: dict[Lap, int] = {}
-        """What the device holds after each update."""
+        """What the device holds after each update, or each call in a script that does not train."""
         self.names = ModuleNames(recorder.scopes.paths, self._watch_generate)
         self.loaders = LoaderWatch(recorder, lambda: (len(self.calls), len(self.passes)))
         self._busy = self._in_backward = False
@@ -155,8 +155,10 @@ class StepWatch:
             if len(self.calls) < _MOST_STEPS:
                 self.names.label()
             patient = self.expects_training() and end - self.calls[0].start < _MOST_OPS
-            if not patient and self._has_seen_enough():
-                self._stop()
+            if not patient:
+                self.held_bytes[self.calls[-1]] = self.recorder.held_bytes()
+                if self._has_seen_enough():
+                    self._stop()
 
     def _after_weights(self, end: int) -> int:
         """Where the script had made its weights and moved them."""

@@ -124,6 +124,8 @@ while True: {STEP}"""
 def test_memory_that_grows_is_named(run_script):
     source = f"{TRAINING}kept = []\nwhile True: {STEP}; kept.append(torch.zeros(2**20, device='cuda'))"
     assert said(run_script(source).graph, "4.00 MiB more on the device after each step")
+    source = f"{MODEL}kept = []\nwhile True: kept.append(model(x.repeat(8, 1)).detach())"
+    assert said(run_script(source).graph, "4.00 MiB more on the device after each step")
 
 
 @pytest.mark.parametrize(
