@@ -131,6 +131,8 @@ def test_a_function_in_a_file(script, tmp_path):
     [
         ("{script}:bild", {}, "Did you mean build"),
         ("{script}", {}, "Name the function"),
+        ("{script}", {}, "is for `lcm run`"),
+        (".", {}, "write hf:"),
         ("{script}:nothing", {}, "must return"),
         ("{script}:broken", {}, "ZeroDivisionError"),
         ("{script}:build", {"seq": 8}, "Leave out --seq"),

@@ -58,8 +58,11 @@ def _load_graph(spec: str) -> Graph:
     path = Path(spec)
     if spec.lower().rstrip(":").endswith(".py"):
         raise LcmError(
-            f"Name the function in {path.name} that returns (model, args), as in {path.name}:build."
+            f"Name the function in {path.name} that returns (model, args), as in {path.name}:build. "
+            "A whole script is for `lcm run`."
         )
+    if os.path.isdir(spec):  # noqa: PTH112 (as below)
+        raise LcmError(f"{spec} is a folder. For a transformers model in it, write hf:{spec}.")
     if not os.path.exists(spec):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         if ":" in spec and not path.drive:
             raise unknown("kind of program", spec.partition(":")[0], _LIBRARIES, _FORMS)
