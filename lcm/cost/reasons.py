@@ -13,6 +13,8 @@ PRESSING = {
     "it does not fit": ("It does not fit", "Whether it fits is too close", "It fits only as the allocator"),
     "how it would fit": ("It would fit with",),
     "a script's run may cost more": (
+        "more on the device than this step",
+        "The device_map would move",
         "lcm stopped generate early",
         "The script did not train",
         "more on the device after each step",
@@ -34,6 +36,7 @@ PRESSING = {
         "The interval is ",
     ),
     "the question may be misread": (
+        "A model also runs after each update",
         "needs a real GPU",
         "moves its model to the CPU",
         "which a real GPU would refuse",

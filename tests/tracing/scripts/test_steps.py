@@ -124,6 +124,25 @@ while True: {STEP}"""
 def test_memory_that_grows_is_named(run_script):
     source = f"{TRAINING}kept = []\nwhile True: {STEP}; kept.append(torch.zeros(2**20, device='cuda'))"
     assert said(run_script(source).graph, "4.00 MiB more on the device after each step")
+    source = f"{MODEL}kept = []\nwhile True: kept.append(model(x.repeat(8, 1)).detach())"
+    assert said(run_script(source).graph, "4.00 MiB more on the device after each step")
+
+
+@pytest.mark.parametrize(
+    ("code", "where"),
+    [
+        ("if i == 2: torch.zeros(2**28, device='cuda')", "An evaluation or other code"),
+        (
+            "if i == 0: (next(model.parameters()).sum() + torch.zeros(2**28, device='cuda')[0]).backward()",
+            "Another step",
+        ),
+        ("pass", None),
+    ],
+)
+def test_a_higher_peak_outside_the_step_is_named(run_script, code, where):
+    step = run_script(f"{TRAINING}for i in range(99):\n    {code}\n    {STEP}")
+    assert step.excess_bytes == pytest.approx(2**30 if where else 0, rel=0.1)
+    assert not where or said(step.graph, f"{where} of the script holds")
 
 
 def test_evaluations_and_first_steps_are_skipped(run_script):
@@ -141,6 +160,20 @@ for i in range(100):
 """
     ).graph
     assert calls(graph) == calls(captured())
+
+
+def test_an_evaluation_at_every_step_is_named_and_is_not_the_epoch(run_script):
+    step = run_script(
+        TRAINING
+        + f"""
+for _ in DataLoader(range(50)):
+    {STEP}
+    with torch.no_grad():
+        for _ in list(DataLoader(range(1))): model(x)
+"""
+    )
+    assert said(step.graph, "A model also runs after each update")
+    assert step.loading.batches_per_epoch == 50
 
 
 def test_a_long_evaluation_is_cut_short(run_script):
