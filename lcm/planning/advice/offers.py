@@ -80,7 +80,7 @@ class Offers:
         rival = min(alike or rivals, key=lambda each: each.time_ms)
         ratio = speedup(rival, trial)
         if not (beats := _is_clear(rival.time_ms, trial.time_ms, ratio)):
-            beside = f"Next to what changes less, {_verdict(ratio).lower()}"
+            beside = f"Compared with the best milder option, {_verdict(ratio).lower()}"
             self.leave_out(own, beside if rival.changes else _verdict(ratio), replaces=trial.is_finished)
         return beats
 

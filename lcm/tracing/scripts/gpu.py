@@ -27,7 +27,7 @@ _HELD = "memory_allocated max_memory_allocated memory_reserved max_memory_reserv
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
-class _Event:
+class _CudaEvent:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -49,7 +49,7 @@ class _Stream(nullcontext[Any]):
 
     wait_stream = wait_event = nothing
     query, is_capturing = always(True), always(False)
-    record_event = always(_Event())
+    record_event = always(_CudaEvent())
 
     def synchronize(self) -> None:
         _synchronize()
@@ -106,7 +106,7 @@ def pretend_gpu(device: DeviceSpec, recorder: ScriptRecorder, imports: ImportWat
             "get_rng_state_all": always([state]),
             "initial_seed": torch.initial_seed,
             "Stream": _Stream,
-            "Event": _Event,
+            "Event": _CudaEvent,
             "graph": _refuse_graphs,
             "make_graphed_callables": _refuse_graphs,
             **{f"{name}Tensor": _tensor_type(getattr(torch, f"{name}Tensor")) for name in _TENSOR_TYPES},

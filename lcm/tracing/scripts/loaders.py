@@ -33,7 +33,7 @@ class WatchedLoader:
 
 
 @dataclass(eq=False)
-class _Epoch:
+class _LoaderPass:
     source: WatchedLoader
     progress: tuple[int, int]
     """The script's forward and backward passes when it began."""
@@ -44,7 +44,7 @@ class _Epoch:
 
 
 class Fetch(NamedTuple):
-    epoch: _Epoch
+    epoch: _LoaderPass
     at: int
     """The number of entries on the tape."""
     samples: int | None
@@ -55,7 +55,7 @@ class LoaderWatch:
     def __init__(self, recorder: ScriptRecorder, progress: Callable[[], tuple[int, int]]) -> None:
         self._recorder, self._progress = recorder, progress
         self._sources: list[WatchedLoader] = []
-        self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
+        self._epochs: weakref.WeakKeyDictionary[Any, _LoaderPass] = weakref.WeakKeyDictionary()
         self._timing = False
         self.fetches: list[Fetch] = []
         self.cut_short = False
@@ -91,7 +91,7 @@ class LoaderWatch:
             return start(loader)
         with self._recorder.paused() if loader.num_workers else nullcontext():  # They are forked here.
             iterator = self._recorder.tape.python.unlogged(start, loader)
-        self._epochs[iterator] = _Epoch(self._source_of(loader), self._progress())
+        self._epochs[iterator] = _LoaderPass(self._source_of(loader), self._progress())
         return iterator
 
     def _source_of(self, loader: Any) -> WatchedLoader:

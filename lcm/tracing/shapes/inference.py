@@ -49,11 +49,11 @@ def run_for_real(schema: Schema, arguments: dict[str, Any]) -> Any:
         return flat.as_strided(spec.shape, spec.strides, spec.offset)
 
     tensors = {name: map_leaves(zeros, TensorSpec, value) for name, value in arguments.items()}
-    with internals.intercepting(_Trial(schema.func)):
+    with internals.intercepting(_ShapeTrial(schema.func)):
         return map_leaves(layouts.spec_of, torch.Tensor, schema.call(tensors, "cpu"))
 
 
-class _Trial:
+class _ShapeTrial:
     """A dispatch mode that stops an op's kernel before it makes a large tensor."""
 
     def __init__(self, func: internals.Overload) -> None:
