@@ -1,12 +1,15 @@
 """`lcm advise` is timed on Llama 2 7B, once torch and transformers are imported. The target is 15 s.
 
 python benchmarks/advice.py
+
+Each step has a process of its own, so that it finds nothing cached.
 """
 
 import contextlib
 import gc
 import io
 import json
+import multiprocessing
 import time
 
 import torch._dynamo  # noqa: F401 (An optimizer imports it.)
@@ -29,18 +32,21 @@ STEPS = [
 ]
 
 
-def main():
+def row(step):
     gc.set_threshold(200_000)  # As the command does.
-    rows = [("step", "fits as it is", "options", "processor seconds")]
-    for step in STEPS:
-        start = time.process_time()
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            code = run(["advise", "hf:llama", *step.split(), "--store", "none", "--json"])
-        seconds = time.process_time() - start
-        assert code == 0
-        advice = json.loads(output.getvalue())
-        fits = "yes" if advice["current"]["fits"] else "no"
-        rows.append((step.replace(TRAINING, "TRAIN"), fits, str(len(advice["options"])), f"{seconds:.1f}"))
+    start = time.process_time()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        code = run(["advise", "hf:llama", *step.split(), "--store", "none", "--json"])
+    seconds = time.process_time() - start
+    assert code == 0
+    advice = json.loads(output.getvalue())
+    fits = "yes" if advice["current"]["fits"] else "no"
+    return step.replace(TRAINING, "TRAIN"), fits, str(len(advice["options"])), f"{seconds:.1f}"
+
+
+def main():
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = [("step", "fits as it is", "options", "processor seconds"), *pool.map(row, STEPS, chunksize=1)]
     print(f"TRAIN is {TRAINING}\n{table(rows)}")
 
 
