@@ -114,6 +114,8 @@ class Fitter:
             ways = [way for way in self._batchings.choices(count) if way.size <= largest]
             peaks = {way: _GAPS * self._peak(lean, way, count) for way in ways}
             likely = [way for way in ways if peaks[way] <= self.room_bytes]
+            if self._trials.of(()).fits:  # A tight fit is then not worth a trace that may be in vain.
+                likely = [way for way in likely if _DOUBT * peaks[way] <= self.room_bytes] or likely
             likely[1:] = [way for way in likely if _DOUBT * peaks[way] <= peaks[likely[0]]][:1]
             # A pipeline or a tensor group splits the activations too, which the ledger leaves whole.
             if not likely and count == counts[-1] and lean.peak_bytes(0, True, True, count) < self.room_bytes:
