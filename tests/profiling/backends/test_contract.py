@@ -71,7 +71,7 @@ def test_a_training_step_has_its_phases(device):
 
 def ops_add_up(device):
     """On a step that keeps the device busy. A busy host can spoil a try, so there are several."""
-    side = 4096 if device == "cuda" else 256
+    side = 4096 if device == "cuda" else 512  # Smaller matmuls take no longer than the rehearsal's mocks.
     graph = lcm.capture(lambda x: (x @ x) @ (x @ x), (torch.empty(side, side),), device=device)
     costs = (lcm.measure(graph, device=device, **QUICK) for _ in range(5))
     return any(0.8 < sum(op.time_ms.value for op in cost.ops) / cost.time_ms.value < 1.2 for cost in costs)
