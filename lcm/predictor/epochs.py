@@ -8,7 +8,7 @@ from lcm.cost import Cost, Estimate
 from lcm.cost.epoch import Epoch, LoaderCost
 from lcm.graph import Graph
 from lcm.predictor.predictor import Predictor
-from lcm.tracing.scripts import Loading, ScriptStep
+from lcm.tracing.scripts import ScriptStep
 from lcm.units import duration
 
 
@@ -35,8 +35,9 @@ def with_loading(cost: Cost, step: ScriptStep, predictor: Predictor) -> Cost:
     if loading.batches_per_epoch:
         costs = [cost, *predictor.with_options(fallback="never").predict_many(step.others)]
         steps = loading.batches_per_epoch / loading.batches_per_step
+        waits = _waits(step.graph)
         bounds = [
-            steps * statistics.fmean(_paced_ms(each, part, step.graph, loading) for each in costs)
+            steps * statistics.fmean(_paced_ms(each, part, loader, waits) for each in costs)
             for part in ("value", "low", "high")
         ]
         epoch = Epoch(Estimate(bounds[0], bounds[1], bounds[2], "mixed"), math.ceil(round(steps, 6)))
@@ -50,12 +51,17 @@ def with_loading(cost: Cost, step: ScriptStep, predictor: Predictor) -> Cost:
     return replace(cost, loader=loader, epoch=epoch, reasons=reasons)
 
 
-def _paced_ms(cost: Cost, part: str, graph: Graph, loading: Loading) -> float:
+def _waits(graph: Graph) -> bool:
+    """Whether the main process stays with a step until its end, and so cannot load meanwhile."""
+    late_syncs = (node.sync and node.phase in ("backward", "optimizer") for node in graph.nodes)
+    return graph.target.kind != "cuda" or any(late_syncs)
+
+
+def _paced_ms(cost: Cost, part: str, loader: LoaderCost, waits: bool) -> float:
     """A step with its wait for data. Workers load meanwhile, and the main process while the GPU is busy."""
-    time_ms, load_ms = getattr(cost.time_ms, part), loading.batch_ms * loading.batches_per_step
-    if loading.workers:
-        return max(time_ms, load_ms)
-    waits = any(node.sync and node.phase in ("backward", "optimizer") for node in graph.nodes)
-    if waits or graph.target.kind != "cuda" or cost.host_time_ms is None:
-        return time_ms + load_ms
-    return max(time_ms, getattr(cost.host_time_ms, part) + load_ms)
+    time_ms = getattr(cost.time_ms, part)
+    if loader.workers:
+        return max(time_ms, loader.step_ms)
+    if waits or cost.host_time_ms is None:
+        return time_ms + loader.step_ms
+    return max(time_ms, getattr(cost.host_time_ms, part) + loader.step_ms)

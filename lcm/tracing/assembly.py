@@ -43,7 +43,7 @@ def assemble(tape: Tape, results: Sequence[tuple[Allocation, TensorSpec]]) -> Gr
         )
     outputs = tuple((number(allocation), spec) for allocation, spec in results)
 
-    assumptions = list(tape.assumptions)
+    assumptions = tape.assumptions
     if (more := len(assumptions) - _MAX_ASSUMPTIONS) > 1:
         assumptions[_MAX_ASSUMPTIONS:] = [f"The trace made {more} more assumptions."]
     return Graph(

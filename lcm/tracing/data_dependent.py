@@ -15,6 +15,7 @@ import torch
 from lcm.errors import LcmError
 from lcm.graph import TensorSpec
 from lcm.tracing import detection, internals, layouts, values
+from lcm.tracing.python_calls import LCM_FOLDER
 from lcm.tracing.schema import Schema
 from lcm.tracing.shapes import map_leaves
 from lcm.tracing.stand_in import StandIn
@@ -31,7 +32,7 @@ VALUE_DEPENDENT = frozenset(
 UNKNOWN_IS_ONE = "an unknown value is 1"
 _MAX_REAL_BOXES = 2**14
 _MAX_GUESSES_A_LINE = 5000
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_NOT_THE_USERS = (str(Path(torch.__file__).parent), LCM_FOLDER, "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -14,6 +14,13 @@ Shape = Sequence[int]
 contiguous = TensorSpec.contiguous
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is a dense tensor or parameter of no subclass, and so no stand-in either."""
+    return (
+        type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+    ) and value.layout == torch.strided
+
+
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
     offset = int(tensor.storage_offset())
     return TensorSpec(tuple(tensor.shape), tensor.stride(), DTYPE_NAMES[tensor.dtype], offset)

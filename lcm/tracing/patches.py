@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,14 @@ from torch.overrides import TorchFunctionMode
 
 from lcm.tracing import caches, detection, opaque
 from lcm.tracing.cuda import experts, kernels
-from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.python_calls import LCM_FOLDER, LIBRARIES
 from lcm.tracing.quantized import libraries
 from lcm.tracing.recorder import Recorder
 from lcm.tracing.stand_in import StandIn, traced_device
 from lcm.tracing.tape import active
 
 _one_trace_at_a_time = threading.RLock()
-_NOT_THE_PROGRAM = (*LIBRARIES, str(Path(__file__).parents[1]) + os.sep)
+_NOT_THE_PROGRAM = (*LIBRARIES, LCM_FOLDER + os.sep)
 _amp = import_module("torch.amp.autocast_mode")
 _optimizers = import_module("torch.optim.optimizer")
 _foreach = import_module("torch.utils._foreach_utils")

@@ -22,7 +22,8 @@ LIBRARIES = (
     *torch.__path__,
 )
 """The folders whose code is not the user's own."""
-_LCM, _TORCH = str(Path(__file__).parents[1]), Path(torch.__file__).parent
+LCM_FOLDER = str(Path(__file__).parents[1])
+_TORCH = Path(torch.__file__).parent
 # The rest of torch's Python runs because of the tracer, or once in a process.
 _OF_TORCH = ("nn", "optim", "autograd", "amp", "utils/checkpoint.py", "functional.py", "_tensor.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -104,6 +105,6 @@ def _is_own(file: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_TORCH):
         return any(path.is_relative_to(_TORCH / part) for part in _OF_TORCH)
-    if path.is_relative_to(_LCM) or file.startswith(("<frozen", "<string>")):
+    if path.is_relative_to(LCM_FOLDER) or file.startswith(("<frozen", "<string>")):
         return False
     return "-packages" in file or not path.is_relative_to(_STANDARD_LIBRARY)

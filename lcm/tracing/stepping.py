@@ -20,6 +20,7 @@ from lcm.tracing.stand_in import StandIn
 from lcm.tracing.substitution import StandInCopier
 from lcm.tracing.tape import Allocation
 
+NO_OPTIMIZER = "This training step has no optimizer, so neither its update nor its state is counted."
 _LOSS_ADVICE = (
     "Pass loss=, a function from the output to a scalar, such as loss=lambda out: out.float().mean()."
 )
@@ -127,10 +128,7 @@ class Stepper:
         if self._passes()[1]:
             raise LcmError("The program runs its own backward pass. Accumulate there, without microbatches.")
         tape.forget(0)
-        tape.note(
-            f"The step accumulates {self._options.microbatches:,} microbatches. "
-            "Each op of their passes is listed once, with the time of all its calls."
-        )
+        tape.note(remark_on_microbatches(self._options.microbatches))
 
     def _loss_of(self, output: Any) -> torch.Tensor:
         scopes = self._recorder.scopes
@@ -192,7 +190,7 @@ class Stepper:
         for remark in remarks_on_states(self._copier.optimizers, self._copier.parameters.values()):
             note(remark)
         if optimizer is None and not any(entry.phase == "optimizer" for entry in self._recorder.tape.entries):
-            note("This training step has no optimizer, so neither its update nor its state is counted.")
+            note(NO_OPTIMIZER)
 
 
 def label_optimizer_state(optimizers: Iterable[Any]) -> None:
@@ -202,6 +200,13 @@ def label_optimizer_state(optimizers: Iterable[Any]) -> None:
             for key, value in state.items() if isinstance(state, dict) else ():
                 for allocation, _ in tensors_in(value, set()):
                     allocation.kind, allocation.name = "optimizer_state", f"{owner}:{key}"
+
+
+def remark_on_microbatches(count: int) -> str:
+    return (
+        f"The step accumulates {count:,} microbatches. "
+        "Each op of their passes is listed once, with the time of all its calls."
+    )
 
 
 def remarks_on_states(optimizers: Iterable[Any], weights: Iterable[torch.Tensor]) -> Iterator[str]:

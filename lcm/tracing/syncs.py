@@ -6,10 +6,10 @@ from traceback import walk_stack
 
 import torch
 
-from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.python_calls import LCM_FOLDER, LIBRARIES
 from lcm.tracing.tape import Tape
 
-_PASSED = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_PASSED = (str(Path(torch.__file__).parent), LCM_FOLDER)
 _STEPPER = str(Path(__file__).with_name("stepping.py"))
 
 

@@ -46,17 +46,21 @@ class Entry:
 class Tape:
     entries: list[Entry] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
-    assumptions: dict[str, None] = field(default_factory=dict)
-    guessed: bool = False
     notes: dict[tuple[int, str, bool], None] = field(default_factory=dict)
-    """Each assumption again, with the number of entries before it and whether it was a guess."""
+    """Each assumption, after the number of entries before it, and whether it was a guess."""
     sync_lines: dict[tuple[str, str, str], None] = field(default_factory=dict)
     """As in `Graph`."""
     python: PythonCalls = field(default_factory=PythonCalls)
 
+    @property
+    def assumptions(self) -> list[str]:
+        return list(dict.fromkeys(assumption for _, assumption, _ in self.notes))
+
+    @property
+    def guessed(self) -> bool:
+        return any(guess for _, _, guess in self.notes)
+
     def note(self, assumption: str, *, guess: bool = False) -> None:
-        self.assumptions[assumption] = None
-        self.guessed |= guess
         self.notes[len(self.entries), assumption, guess] = None
 
     def forget(self, since: int) -> None:

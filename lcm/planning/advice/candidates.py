@@ -12,10 +12,11 @@ from lcm.graph.op import ITEM_BYTES
 from lcm.graph.tables import PHASES
 from lcm.planning.advice import changes
 from lcm.planning.advice.changes import Change
-from lcm.planning.advice.subjects import Subject, is_plain
+from lcm.planning.advice.subjects import Subject
 from lcm.planning.advice.trials import Trial, flags_of
 from lcm.planning.variants import AUTOCAST_KINDS, choices_for
 from lcm.tracing.data_dependent import VALUE_DEPENDENT
+from lcm.tracing.layouts import is_plain
 from lcm.units import percent
 from lcm.workloads.programs.attention import KERNELS, line_for_sdpa
 

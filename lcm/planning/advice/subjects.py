@@ -14,6 +14,7 @@ from lcm.graph.step import OTHER_BACKEND
 from lcm.profiling.settings import torch_settings
 from lcm.tracing import STEP_OPTIONS, as_graph
 from lcm.tracing.copying import Copier
+from lcm.tracing.layouts import is_plain
 from lcm.tracing.options import is_factory, read_arguments, step_of
 from lcm.tracing.precision import settings_kept
 from lcm.workloads.programs import Build, Program, is_function, load_program
@@ -130,10 +131,6 @@ class _SharingCopier(Copier):
             twin = nn.Parameter(twin, real.requires_grad)
         vars(twin).update(vars(real))
         return twin.requires_grad_(real.requires_grad)
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 def _optimizer(flags: Mapping[str, Any], copier: Copier) -> Any:

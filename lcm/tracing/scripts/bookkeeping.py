@@ -1,18 +1,16 @@
 """What a script reads of values that a trace does not have, such as its loss."""
 
 from itertools import islice
-from pathlib import Path
 
 import torch
 
 from lcm.tracing import values
 from lcm.tracing.data_dependent import UNKNOWN_IS_ONE, DataDependent, calling_frames, users_line
-from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.python_calls import LCM_FOLDER, LIBRARIES
 from lcm.tracing.scripts.replacing import ImportWatch
 from lcm.tracing.stand_in import StandIn
 
-_LCM = str(Path(__file__).parents[2])
-_OURS = (_LCM, *torch.__path__)
+_OURS = (LCM_FOLDER, *torch.__path__)
 
 
 class Bookkeeping(DataDependent):

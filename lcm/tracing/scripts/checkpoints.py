@@ -13,6 +13,7 @@ from torch import nn
 
 from lcm.analytic.work.formats import read_format
 from lcm.tracing.data_dependent import calling_frames
+from lcm.tracing.layouts import is_plain
 from lcm.tracing.quantized.weights import format_marked, mark
 from lcm.tracing.saving import path_to_read
 from lcm.tracing.scripts.recording import ScriptRecorder
@@ -75,7 +76,7 @@ def _load(
                 value[key] = placed(item, is_weight)
         elif type(value) in (list, tuple):
             return type(value)(placed(item, is_weight) for item in value)
-        elif type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
+        elif is_plain(value):
             place = places.get(value.untyped_storage().data_ptr(), "cpu")
             # One on "meta" was a stand-in when the script saved it.
             if value.is_meta or (is_weight and value.is_floating_point() and value.dim()):

@@ -17,6 +17,7 @@ from lcm.tracing.scripts.excerpts import excerpt
 from lcm.tracing.scripts.exchange import ScriptStep
 from lcm.tracing.scripts.history import Stretch
 from lcm.tracing.scripts.watching import GENERATE, StepWatch
+from lcm.tracing.stepping import NO_OPTIMIZER, remark_on_microbatches
 from lcm.units import size
 
 _LEAK_BYTES = 2**20
@@ -179,7 +180,7 @@ def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch, microbat
         else:
             yield "The script does not train, so the step is its repeated forward pass."
     elif not any(lap.marks for lap in step.laps):
-        yield "This training step has no optimizer, so neither its update nor its state is counted."
+        yield NO_OPTIMIZER
     elif idle := watch.idle_optimizers():
         yield f"{idle[0]} had not stepped when lcm stopped, so neither its update nor its state is counted."
     if watch.passes and not watch.is_plain(step):
@@ -199,10 +200,7 @@ def _remarks(watch: StepWatch, steps: Sequence[Stretch], step: Stretch, microbat
         yield "The step mixes tensors on the CPU with those on the GPU, which a real GPU would refuse."
     yield from watch.remarks
     if microbatches > 1:
-        yield (
-            f"The step accumulates {microbatches:,} microbatches. "
-            "Each op of their passes is listed once, with the time of all its calls."
-        )
+        yield remark_on_microbatches(microbatches)
     elif len(step.laps) > 1 and watch.passes:
         updates = sum(len(lap.marks) for lap in step.laps)
         yield f"The step has {len(step.laps):,} backward passes and {_counted(updates, 'update')}."

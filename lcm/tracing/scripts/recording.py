@@ -163,7 +163,7 @@ def place_tensors(recorder: ScriptRecorder) -> None:
         return recorder.device if device.type == "cuda" else device
 
     def new_parameter(new: Any, kind: type, data: Any = None, requires_grad: bool = True) -> torch.Tensor:
-        if kind is nn.Parameter and active.recorder and _is_plain(data) and not data.is_meta:
+        if kind is nn.Parameter and active.recorder and layouts.is_plain(data) and not data.is_meta:
             data = recorder.without_data(data) if data.is_floating_point() else data
         if type(data) is not StandIn:
             return new(kind, data, requires_grad)
@@ -198,10 +198,6 @@ def _has_stand_in(arguments: Any) -> bool:
         if kind is torch.Tensor and hasattr(value, _MOVED) and active.recorder:
             return True
     return False
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
 
 
 def _only_labels(tensor: torch.Tensor) -> bool:

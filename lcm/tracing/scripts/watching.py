@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lcm.graph.step import OTHER_BACKEND
 from lcm.tracing.options import read_compile
 from lcm.tracing.patches import in_tracing_thread, library_replacements
-from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.python_calls import LCM_FOLDER, LIBRARIES
 from lcm.tracing.scripts import history
 from lcm.tracing.scripts.history import BY_HAND, Lap, Stretch
 from lcm.tracing.scripts.loaders import LoaderWatch, leading_size
@@ -106,7 +106,7 @@ class StepWatch:
         """An evaluation may come first, even before the optimizer is made. Only the source then tells."""
         if self._source_trains is None:
             files = {getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())}
-            not_own = (*LIBRARIES, str(Path(__file__).parents[2]))
+            not_own = (*LIBRARIES, LCM_FOLDER)
             self._source_trains = False
             for file in files:
                 if isinstance(file, str) and file.endswith(".py") and not file.startswith(not_own):

@@ -22,7 +22,7 @@ from lcm.errors import LcmError, first_line
 from lcm.tracing.data_dependent import users_line
 from lcm.tracing.options import target_of
 from lcm.tracing.patches import autocast_reset, tracing_environment
-from lcm.tracing.python_calls import LIBRARIES
+from lcm.tracing.python_calls import LCM_FOLDER, LIBRARIES
 from lcm.tracing.saving import Overlay, undiverted, writes_diverted
 from lcm.tracing.scripts import gpu
 from lcm.tracing.scripts.bookkeeping import allow_made_up_floats
@@ -37,7 +37,6 @@ from lcm.tracing.scripts.trackers import drop_uploads, silence_trackers
 from lcm.tracing.scripts.watching import StepWatch
 
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_LCM = str(Path(__file__).parents[2])
 
 
 def main(folder: str) -> NoReturn:
@@ -112,7 +111,7 @@ class _ScriptRun:
         frames = [
             (frame, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if os.environ.get("LCM_DEBUG") or not frame.f_code.co_filename.startswith((_LCM, "<frozen"))
+            if os.environ.get("LCM_DEBUG") or not frame.f_code.co_filename.startswith((LCM_FOLDER, "<frozen"))
         ]
         if frames:
             summary = traceback.StackSummary.extract(frames).format()
